@@ -1,0 +1,178 @@
+//! Checks that a journal's events are in order, and that what it allowed fits what it recorded as allowed.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::*;
+use crate::{
+    endpoint::{Endpoint, Path},
+    manifest::Authority,
+    text::Name,
+    units::Usd,
+};
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Misfit {
+    #[error("it is out of order")]
+    Order,
+    #[error("it is in format {0}, which this openchia does not know")]
+    Format(u32),
+    #[error("it grants authority that no approval of this package covers")]
+    Unapproved,
+    #[error("it allows a request that its rule or the operator's hosts do not")]
+    Rule,
+    #[error("it goes past a budget of `{0}`")]
+    Budget(Name),
+    #[error("it goes past the run's budget")]
+    RunBudget,
+}
+
+#[derive(Default)]
+pub struct Audit {
+    started: Option<Started>,
+    allowed_hosts: Vec<Endpoint>,
+    sandboxes: BTreeMap<String, Sandbox>,
+    open: HashMap<u64, Open>,
+    last_exchange: u64,
+    total: Spend,
+    ended: Option<Ending>,
+}
+
+#[derive(Default)]
+struct Sandbox {
+    authority: Authority,
+    requests: BTreeMap<Name, u64>,
+    spend: BTreeMap<Name, Spend>,
+}
+
+struct Open {
+    allowed: bool,
+    slot: Option<Name>,
+    reserved: Option<Charge>,
+    max_response_bytes: Option<(Name, u64)>,
+}
+
+impl Audit {
+    /// The first and last events, once both have been seen.
+    pub fn bounds(&self) -> Option<(&Started, &Ending)> {
+        self.started.as_ref().zip(self.ended.as_ref())
+    }
+
+    pub fn check(&mut self, record: &Record) -> Result<(), Misfit> {
+        let Some(started) = &self.started else { return self.begin(&record.event) };
+        match (&record.event, &record.sandbox) {
+            _ if self.ended.is_some() => return Err(Misfit::Order),
+            (Event::Reconfigured(config), None) => self.allowed_hosts.clone_from(&config.allowed_hosts),
+            (Event::Ended(ending), None) if self.open.is_empty() || ending.status == Status::Interrupted => {
+                self.ended = Some(ending.clone());
+            }
+            (Event::Launched(launched), Some(name)) if !self.sandboxes.contains_key(name) => {
+                let approved = started.approval.as_ref().is_some_and(|approval| approval.package == started.package);
+                if !approved && !launched.authority.is_empty() {
+                    return Err(Misfit::Unapproved);
+                }
+                self.sandboxes.insert(name.clone(), Sandbox { authority: launched.authority.clone(), ..Sandbox::default() });
+            }
+            (event, Some(name)) => return self.check_in_sandbox(name, event, started.budget_usd),
+            _ => return Err(Misfit::Order),
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, event: &Event) -> Result<(), Misfit> {
+        let Event::Started(started) = event else { return Err(Misfit::Order) };
+        if started.format != FORMAT {
+            return Err(Misfit::Format(started.format));
+        }
+        self.allowed_hosts.clone_from(&started.config.allowed_hosts);
+        self.started = Some(Started::clone(started));
+        Ok(())
+    }
+
+    fn check_in_sandbox(&mut self, name: &str, event: &Event, budget: Option<Usd>) -> Result<(), Misfit> {
+        let sandbox = self.sandboxes.get_mut(name).ok_or(Misfit::Order)?;
+        match event {
+            Event::Request(request) if request.exchange == self.last_exchange + 1 => {
+                self.last_exchange = request.exchange;
+                self.open.insert(request.exchange, sandbox.admit(request, &self.allowed_hosts)?);
+            }
+            Event::Upload(upload) if self.open.contains_key(&upload.exchange) => {}
+            Event::Attempt(attempt) => {
+                let Some(Open { slot: Some(slot), reserved: reserved @ None, .. }) = self.open.get_mut(&attempt.exchange)
+                else {
+                    return Err(Misfit::Order);
+                };
+                *reserved = Some(attempt.reserved);
+                self.total.reserve(attempt.reserved);
+                sandbox.reserve(slot, attempt.reserved)?;
+                if !fits_usd(attempt.reserved, &self.total, budget) {
+                    return Err(Misfit::RunBudget);
+                }
+            }
+            Event::Settlement(settlement) => {
+                let open = self.open.get_mut(&settlement.exchange).ok_or(Misfit::Order)?;
+                let (slot, reserved) = open.slot.clone().zip(open.reserved.take()).ok_or(Misfit::Order)?;
+                self.total.settle(reserved, settlement);
+                sandbox.spend.entry(slot).or_default().settle(reserved, settlement);
+            }
+            Event::Response(response) => {
+                let open = self.open.remove(&response.exchange).ok_or(Misfit::Order)?;
+                if !open.allowed && response.outcome == Outcome::Ok {
+                    return Err(Misfit::Rule);
+                }
+                // A failure's body is openchia's own explanation.
+                if let Some((rule, most)) = open.max_response_bytes
+                    && response.outcome == Outcome::Ok
+                    && response.body.bytes > most
+                {
+                    return Err(Misfit::Budget(rule));
+                }
+            }
+            Event::Result(_) | Event::Log { .. } | Event::Output(_) | Event::Skipped { .. } | Event::Exited(_) => {}
+            _ => return Err(Misfit::Order),
+        }
+        Ok(())
+    }
+}
+
+/// A free attempt always fits, and one without a price fits no cap.
+fn fits_usd(reserved: Charge, spend: &Spend, cap: Option<Usd>) -> bool {
+    reserved.tokens == 0 || cap.is_none() || (reserved.usd.is_some() && spend.usd <= cap)
+}
+
+impl Sandbox {
+    fn admit(&mut self, request: &Request, allowed_hosts: &[Endpoint]) -> Result<Open, Misfit> {
+        let mut open = Open { allowed: request.allowed, slot: None, reserved: None, max_response_bytes: None };
+        if !request.allowed || request.kind == Kind::Local {
+            return Ok(open);
+        }
+        let name = request.rule.as_ref().ok_or(Misfit::Rule)?;
+        let within_budget = if request.kind == Kind::Model {
+            let slot = self.authority.models.get(name).ok_or(Misfit::Rule)?;
+            let spend = self.spend.entry(name.clone()).or_default();
+            spend.calls += u64::from(request.is_metered());
+            open.slot = Some(name.clone());
+            spend.calls <= slot.max_calls
+        } else {
+            let rule = self.authority.rules.iter().find(|rule| rule.name == *name).ok_or(Misfit::Rule)?;
+            let endpoint: Endpoint = request.host.parse().map_err(|_| Misfit::Rule)?;
+            let path = Path::parse(&request.path).map_err(|_| Misfit::Rule)?;
+            rule.fit(&request.method, &endpoint, &path).map_err(|_| Misfit::Rule)?;
+            if !allowed_hosts.contains(&endpoint) || request.credential != rule.credential {
+                return Err(Misfit::Rule);
+            }
+            let count = self.requests.entry(name.clone()).or_default();
+            *count += 1;
+            open.max_response_bytes = Some((name.clone(), rule.max_response_bytes.0));
+            *count <= rule.max_requests && request.body.is_none_or(|body| body.bytes <= rule.max_request_bytes.0)
+        };
+        if within_budget { Ok(open) } else { Err(Misfit::Budget(name.clone())) }
+    }
+
+    fn reserve(&mut self, name: &Name, reserved: Charge) -> Result<(), Misfit> {
+        let slot = self.authority.models.get(name).ok_or(Misfit::Rule)?;
+        let spend = self.spend.entry(name.clone()).or_default();
+        spend.reserve(reserved);
+        let fits = (reserved.tokens == 0 || spend.tokens <= slot.max_tokens) && fits_usd(reserved, spend, slot.max_usd);
+        if fits { Ok(()) } else { Err(Misfit::Budget(name.clone())) }
+    }
+}

@@ -1,0 +1,17 @@
+//! The journal of a run, its seal, and how both are checked. `docs/evidence.md` describes them.
+
+mod audit;
+mod chain;
+mod exchange;
+mod record;
+pub mod seal;
+mod summary;
+
+pub use audit::{Audit, Misfit};
+pub use chain::{Chain, ChainError, Entry, Head, MAX_LINE_BYTES};
+pub use exchange::*;
+pub use record::*;
+pub use summary::{Denials, Exchange, Exchanges, Spend, Summary, Traffic};
+
+/// The version of the journal and of the seal's predicate.
+pub const FORMAT: u32 = 1;

@@ -1,0 +1,221 @@
+//! What a journal says about a run and its sandboxes.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Attempt, Entry, Request, Response, Settlement, Upload};
+use crate::{
+    Digest,
+    endpoint::Endpoint,
+    keywords,
+    limits::{Ceiling, Limits},
+    manifest::Authority,
+    text::Name,
+    units::Usd,
+    wire::Usage,
+};
+
+pub type Record = Entry<Event>;
+
+/// The name of a run's first sandbox.
+pub const MAIN_SANDBOX: &str = "main";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    Started(Box<Started>),
+    /// The operator's config changed while the run was live.
+    Reconfigured(Configuration),
+    /// A sandbox passed inspection, and is about to start.
+    Launched(Box<Launched>),
+    Request(Request),
+    Upload(Upload),
+    Attempt(Attempt),
+    Settlement(Settlement),
+    Response(Response),
+    /// The program's structured result, as JSON.
+    Result(Blob),
+    Log { stream: LogStream, content: Blob },
+    Output(Output),
+    /// A link, socket or device among the outputs.
+    Skipped { path: String },
+    /// What the worker measured.
+    Exited(Usage),
+    Ended(Ending),
+}
+
+/// Content that is kept beside the journal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Blob {
+    pub digest: Digest,
+    pub bytes: u64,
+}
+
+impl Blob {
+    pub fn of(content: &[u8]) -> Self {
+        Self { digest: Digest::of(content), bytes: content.len() as u64 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Started {
+    pub format: u32,
+    pub run: String,
+    pub openchia: String,
+    pub user: String,
+    pub package: Digest,
+    pub name: Name,
+    pub approval: Option<Approval>,
+    /// The command and its arguments, each ended by NUL.
+    pub command: Blob,
+    pub inputs: Vec<Input>,
+    pub config: Configuration,
+    pub policies: Digest,
+    pub budget_usd: Option<Usd>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Approval {
+    pub package: Digest,
+    pub by: String,
+    pub at: Timestamp,
+    pub review: Review,
+}
+
+keywords!(Review, "a kind of review" { Reviewed = "reviewed", Unreviewed = "unreviewed" });
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Input {
+    pub name: Name,
+    /// The digest of its snapshot.
+    pub snapshot: Digest,
+    /// For a single file, the digest of its bytes.
+    pub file: Option<Digest>,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Configuration {
+    /// The digest of the file, if there is one.
+    pub digest: Option<Digest>,
+    /// Those of the operator's allowed hosts that the package's rules name.
+    pub allowed_hosts: Vec<Endpoint>,
+}
+
+keywords!(Executor, "an executor" { Systemd = "systemd", Native = "native", Container = "container" });
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launched {
+    pub executor: Executor,
+    /// The launchers that `auto` tried first, and why each would not do.
+    pub passed_over: BTreeMap<Executor, String>,
+    pub worker: Digest,
+    pub runtime: Runtime,
+    pub protections: BTreeMap<String, Fact>,
+    pub limits: Limits,
+    pub enforcement: BTreeMap<Ceiling, Enforcement>,
+    pub authority: Authority,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Runtime {
+    Image {
+        reference: String,
+        digest: Digest,
+    },
+    Host {
+        /// The command's executable and its libraries.
+        files: BTreeMap<String, Digest>,
+        /// Trees that were visible, whose content no digest covers.
+        observed: Vec<String>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fact {
+    pub value: String,
+    pub source: Source,
+}
+
+keywords!(Source, "a source" {
+    /// The host read it from the kernel or the engine.
+    Inspected = "inspected",
+    /// The worker said so, before any package code ran.
+    Reported = "reported",
+});
+
+keywords!(Enforcement, "a kind of enforcement" { Kernel = "kernel", Sampled = "sampled", Host = "host" });
+
+keywords!(LogStream, "a stream" { Stdin = "stdin", Stdout = "stdout", Stderr = "stderr" });
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Output {
+    pub path: String,
+    pub executable: bool,
+    pub content: Blob,
+}
+
+keywords!(Status, "a status" {
+    Succeeded = "succeeded",
+    Failed = "failed",
+    Cancelled = "cancelled",
+    Interrupted = "interrupted",
+    Invalid = "invalid",
+    ResourceLimited = "resource_limited",
+});
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub status: Status,
+    pub exit_code: u8,
+    pub reason: Option<String>,
+    pub ceiling: Option<Ceiling>,
+    /// A later command sealed the run, after the host crashed.
+    pub recovered: bool,
+}
+
+impl Ending {
+    /// The exit code when openchia itself refuses or fails.
+    pub const OUR_FAILURE: u8 = 125;
+
+    /// The program ended by itself.
+    pub fn exited(exit_code: u8) -> Self {
+        let status = if exit_code == 0 { Status::Succeeded } else { Status::Failed };
+        Self { status, exit_code, reason: None, ceiling: None, recovered: false }
+    }
+
+    /// Something other than the program ended the run.
+    pub fn because(status: Status, reason: impl Into<String>) -> Self {
+        let exit_code = match status {
+            Status::Cancelled => 130,
+            Status::ResourceLimited => 137,
+            _ => Self::OUR_FAILURE,
+        };
+        Self { status, exit_code, reason: Some(reason.into()), ceiling: None, recovered: false }
+    }
+
+    pub fn at_ceiling(ceiling: Ceiling, reason: String) -> Self {
+        let exit_code = if ceiling == Ceiling::Time { 124 } else { 137 };
+        Self { exit_code, ceiling: Some(ceiling), ..Self::because(Status::ResourceLimited, reason) }
+    }
+}
+
+impl Event {
+    /// Every blob that this event names.
+    pub fn blobs(&self) -> impl Iterator<Item = Blob> + use<> {
+        let blobs = match self {
+            Self::Started(started) => [Some(started.command), None],
+            Self::Request(request) => [Some(request.head), request.body],
+            Self::Upload(upload) => [Some(upload.body), None],
+            Self::Response(response) => [response.head, Some(response.body)],
+            Self::Result(content) | Self::Log { content, .. } | Self::Output(Output { content, .. }) => {
+                [Some(*content), None]
+            }
+            _ => [None, None],
+        };
+        blobs.into_iter().flatten()
+    }
+}

@@ -1,0 +1,234 @@
+//! A journal folded into what a reviewer asks first.
+
+use std::collections::{BTreeMap, HashMap};
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::*;
+use crate::{Digest, text::Name, units::Usd, wire::Usage};
+
+/// A receipt names this many different denials and counts the rest.
+const MAX_DENIAL_KINDS: usize = 20;
+
+/// Its size does not grow with the number of requests.
+#[derive(Clone, Debug, Default)]
+pub struct Summary {
+    pub started: Option<(Timestamp, Started)>,
+    pub launched: Option<Launched>,
+    pub ended: Option<(Timestamp, Ending)>,
+    pub usage: Option<Usage>,
+    pub hosts: BTreeMap<String, Traffic>,
+    pub models: BTreeMap<Name, Spend>,
+    pub denied: u64,
+    pub denials: Vec<Denials>,
+    pub logs: BTreeMap<LogStream, Blob>,
+    pub outputs: Vec<Output>,
+    pub skipped: Vec<String>,
+    pub result: Option<Blob>,
+    open: HashMap<u64, (Request, Option<Charge>)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Traffic {
+    pub requests: u64,
+    pub failed: u64,
+    pub bytes_received: u64,
+}
+
+/// Requests that were denied for the same reason.
+#[derive(Clone, Debug, Serialize)]
+pub struct Denials {
+    /// The first of them.
+    pub request: String,
+    pub reason: String,
+    pub count: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Spend {
+    pub calls: u64,
+    pub tokens: u64,
+    /// Absent when no route that served the slot has a price.
+    pub usd: Option<Usd>,
+    /// The part of `tokens` that is a reservation, because no usage was reported.
+    pub reserved_tokens: u64,
+}
+
+impl Spend {
+    pub(super) fn reserve(&mut self, charge: Charge) {
+        self.reserved_tokens = self.reserved_tokens.saturating_add(charge.tokens);
+        self.add(charge);
+    }
+
+    pub(super) fn settle(&mut self, reserved: Charge, settlement: &Settlement) {
+        if settlement.basis != Basis::Reservation {
+            self.reserved_tokens = self.reserved_tokens.saturating_sub(reserved.tokens);
+            self.tokens = self.tokens.saturating_sub(reserved.tokens);
+            self.usd = self.usd.map(|usd| Usd(usd.0.saturating_sub(reserved.usd.unwrap_or_default().0)));
+            self.add(settlement.charged);
+        }
+    }
+
+    fn add(&mut self, charge: Charge) {
+        self.tokens = self.tokens.saturating_add(charge.tokens);
+        if let Some(usd) = charge.usd {
+            self.usd = Some(Usd(self.usd.unwrap_or_default().0.saturating_add(usd.0)));
+        }
+    }
+}
+
+impl Summary {
+    pub fn add(&mut self, record: Record) {
+        match record.event {
+            Event::Started(started) => self.started = Some((record.time, *started)),
+            Event::Launched(launched) => self.launched = Some(*launched),
+            Event::Request(request) => self.on_request(request),
+            Event::Attempt(attempt) => self.on_attempt(attempt),
+            Event::Settlement(settlement) => {
+                if let Some((Request { rule: Some(slot), .. }, reserved)) = self.open.get_mut(&settlement.exchange) {
+                    self.models.entry(slot.clone()).or_default().settle(reserved.take().unwrap_or_default(), &settlement);
+                }
+            }
+            Event::Response(response) => self.on_response(response),
+            Event::Result(result) => self.result = Some(result),
+            Event::Log { stream, content } => drop(self.logs.insert(stream, content)),
+            Event::Output(output) => self.outputs.push(output),
+            Event::Skipped { path } => self.skipped.push(path),
+            Event::Exited(usage) => self.usage = Some(usage),
+            Event::Ended(ending) => self.ended = Some((record.time, ending)),
+            Event::Reconfigured(_) | Event::Upload(_) => {}
+        }
+    }
+
+    fn on_request(&mut self, request: Request) {
+        match (request.allowed, request.kind, &request.rule) {
+            (true, Kind::Http, _) => self.hosts.entry(request.host.clone()).or_default().requests += 1,
+            (true, Kind::Model, Some(slot)) if request.is_metered() => self.models.entry(slot.clone()).or_default().calls += 1,
+            _ => {}
+        }
+        self.open.insert(request.exchange, (request, None));
+    }
+
+    fn on_attempt(&mut self, attempt: Attempt) {
+        if let Some((Request { rule: Some(slot), .. }, reserved)) = self.open.get_mut(&attempt.exchange) {
+            *reserved = Some(attempt.reserved);
+            self.models.entry(slot.clone()).or_default().reserve(attempt.reserved);
+            self.hosts.entry(attempt.host).or_default().requests += 1;
+        }
+    }
+
+    fn on_response(&mut self, response: Response) {
+        let Some((request, _)) = self.open.remove(&response.exchange) else { return };
+        if response.outcome == Outcome::Denied {
+            self.denied += 1;
+            let reason = response.reason.unwrap_or_default();
+            if let Some(known) = self.denials.iter_mut().find(|known| known.reason == reason) {
+                known.count += 1;
+            } else if self.denials.len() < MAX_DENIAL_KINDS {
+                let request = format!("{} {}{}", request.method, request.host, request.path);
+                self.denials.push(Denials { request, reason, count: 1 });
+            }
+        } else if let (Kind::Http, Some(traffic)) = (request.kind, self.hosts.get_mut(&request.host)) {
+            traffic.failed += u64::from(response.outcome != Outcome::Ok);
+            traffic.bytes_received = traffic.bytes_received.saturating_add(response.body.bytes);
+        }
+    }
+}
+
+impl Request {
+    /// Whether it counts against a slot's `max_calls`. Counting tokens is free.
+    pub fn is_metered(&self) -> bool {
+        !self.path.ends_with("/count_tokens")
+    }
+}
+
+/// The records of one exchange, joined.
+#[derive(Clone, Debug, Serialize)]
+pub struct Exchange {
+    pub id: u64,
+    pub time: Timestamp,
+    pub kind: Kind,
+    pub method: String,
+    pub host: String,
+    pub path: String,
+    pub rule: Option<Name>,
+    pub credential: Option<Name>,
+    pub outcome: Outcome,
+    pub status: Option<u16>,
+    pub reason: Option<String>,
+    pub duration_ms: Option<f64>,
+    pub request_hash: Digest,
+    pub response_hash: Option<Digest>,
+    pub response_body_sha256: Option<String>,
+    pub request_head: Blob,
+    pub request_body: Option<Blob>,
+    pub response_head: Option<Blob>,
+    pub response_body: Option<Blob>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub attempts: Vec<Attempt>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub settlements: Vec<Settlement>,
+}
+
+/// Every exchange of a run, by id.
+#[derive(Debug, Default)]
+pub struct Exchanges(pub BTreeMap<u64, Exchange>);
+
+impl Exchanges {
+    pub fn add(&mut self, record: &Record) {
+        match &record.event {
+            Event::Request(request) => drop(self.0.insert(request.exchange, Exchange::new(record.time, request.clone()))),
+            Event::Upload(upload) => self.update(upload.exchange, |exchange| {
+                (exchange.request_body, exchange.request_hash) = (Some(upload.body), upload.request_hash);
+            }),
+            Event::Attempt(attempt) => self.update(attempt.exchange, |exchange| exchange.attempts.push(attempt.clone())),
+            Event::Settlement(settled) => self.update(settled.exchange, |exchange| exchange.settlements.push(settled.clone())),
+            Event::Response(response) => self.update(response.exchange, |exchange| exchange.close(record.time, response)),
+            _ => {}
+        }
+    }
+
+    fn update(&mut self, id: u64, change: impl FnOnce(&mut Exchange)) {
+        self.0.get_mut(&id).map(change);
+    }
+}
+
+impl Exchange {
+    fn new(time: Timestamp, request: Request) -> Self {
+        Self {
+            id: request.exchange,
+            time,
+            kind: request.kind,
+            method: request.method,
+            host: request.host,
+            path: request.path,
+            rule: request.rule,
+            credential: request.credential,
+            outcome: if request.allowed { Outcome::TransportError } else { Outcome::Denied },
+            status: None,
+            reason: Some("no answer was recorded".into()),
+            duration_ms: None,
+            request_hash: request.request_hash,
+            response_hash: None,
+            response_body_sha256: None,
+            request_head: request.head,
+            request_body: request.body,
+            response_head: None,
+            response_body: None,
+            attempts: Vec::new(),
+            settlements: Vec::new(),
+        }
+    }
+
+    fn close(&mut self, time: Timestamp, response: &Response) {
+        self.outcome = response.outcome;
+        self.status = response.status;
+        self.reason = response.reason.clone();
+        self.duration_ms = Some(time.duration_since(self.time).as_micros() as f64 / 1000.0);
+        self.response_hash = Some(response.hash());
+        self.response_body_sha256 = Some(response.body.digest.hex());
+        self.response_head = response.head;
+        self.response_body = Some(response.body);
+    }
+}

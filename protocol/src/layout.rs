@@ -1,0 +1,21 @@
+//! Where things are inside every sandbox.
+
+pub const PACKAGE: &str = "/package";
+pub const INPUTS: &str = "/inputs";
+pub const OUT: &str = "/out";
+pub const WORKSPACE: &str = "/workspace";
+pub const HOME: &str = "/tmp/home";
+/// The only writable places, each a tmpfs.
+pub const SCRATCH: [&str; 4] = ["/tmp", "/dev/shm", OUT, WORKSPACE];
+
+pub const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
+pub const PYTHON_MODULES: &str = "/run/openchia/python";
+/// Folders that the worker fills before the program starts. An engine mounts a tmpfs on each.
+pub const FURNISHED: [&str; 4] = ["/run/openchia", "/etc/ssl/certs", "/etc/pki/tls/certs", INPUTS];
+/// An engine mounts only folders, so it puts a single file's snapshot under here.
+pub const FILE_INPUTS: &str = "/.openchia/inputs";
+/// The name of the file in the snapshot of a single file.
+pub const SINGLE_FILE: &str = "content";
+
+/// Where the model APIs and openchia's own API answer.
+pub const API_ORIGIN: &str = "http://127.0.0.1";

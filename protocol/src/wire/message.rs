@@ -1,0 +1,184 @@
+//! What the frames say.
+
+use std::{ffi::OsString, time::Duration};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::Digest;
+
+/// Messages about the sandbox as a whole, in the order in which they occur.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Control {
+    /// Worker. Its encoding is the same in every version.
+    Hello { version: u32 },
+    /// Host: what to run.
+    Prepare(Box<Plan>),
+    /// Worker: the program's process exists, confined, and has run none of the package's code.
+    Ready(Confinement),
+    /// Worker, in place of `Ready`, or when the program cannot be executed.
+    Refused(Refusal),
+    /// Host: the inspection passed.
+    Start,
+    /// Host: ask the program to end, or with `force` end it.
+    Stop { force: bool },
+    /// Worker: nothing is running, and every stream that it sends on has ended.
+    Finished(Finish),
+    /// Host: the worker may exit without losing the tail of the stream.
+    Acknowledged,
+    /// Either side, so that a dead remote pipe is noticed.
+    Heartbeat,
+}
+
+impl Control {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Hello { .. } => "hello",
+            Self::Prepare(_) => "prepare",
+            Self::Ready(_) => "ready",
+            Self::Refused(_) => "refused",
+            Self::Start => "start",
+            Self::Stop { .. } => "stop",
+            Self::Finished(_) => "finished",
+            Self::Acknowledged => "acknowledged",
+            Self::Heartbeat => "heartbeat",
+        }
+    }
+}
+
+/// How often each end of a remote pipe speaks, and how long it bears the other's silence.
+pub const HEARTBEAT: Duration = Duration::from_secs(2);
+pub const SILENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub command: Vec<OsString>,
+    pub env: Vec<(String, OsString)>,
+    pub workdir: String,
+    /// Copy the package to the workspace first, except for these names.
+    pub copy_package_except: Option<Vec<String>>,
+    pub snapshots: Vec<Snapshot>,
+    /// Host paths to show read-only at the same place. Empty where an engine built the view.
+    pub host_paths: Vec<OsString>,
+    pub tls_ports: Vec<u16>,
+    pub memory_bytes: u64,
+    pub scratch_bytes: u64,
+    pub cpus: u32,
+    pub processes: u32,
+    pub time: Duration,
+    /// The sandbox is alone in its cgroup, so that cgroup's events are its own.
+    pub own_cgroup: bool,
+    pub heartbeats: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub digest: Digest,
+    /// Where the program finds it.
+    pub at: String,
+    pub single_file: bool,
+    /// Its folder in the store, for a worker that builds its own view.
+    pub source: OsString,
+}
+
+/// What the worker found when it looked at the program's process.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Confinement {
+    pub landlock_abi: u32,
+    pub kernel: String,
+    pub architecture: String,
+    /// The process's `/proc/PID/status`.
+    pub status: String,
+    /// Whether the worker can see a cgroup that holds this ceiling, and at what value.
+    pub cgroup_memory: Option<u64>,
+    pub cgroup_processes: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    #[error("cannot create user namespaces: {0}")]
+    Namespaces(String),
+    #[error("cannot {step}: {cause}")]
+    Confinement { step: String, cause: String },
+    #[error("the stored copy of {at} does not match its digest")]
+    Damaged { at: String },
+    #[error("cannot run `{program}` in the sandbox: {cause}")]
+    Program { program: String, cause: String },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Finish {
+    pub exit: Exit,
+    pub exceeded: Option<Exceeded>,
+    pub usage: Usage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Exit {
+    Code(u8),
+    Signal(u8),
+}
+
+/// The ceilings that the worker watches.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Exceeded {
+    Memory,
+    Processes,
+    Scratch,
+    Time,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub cpu_ms: u64,
+    pub peak_memory_bytes: u64,
+    /// How much of the memory was files in scratch, at most.
+    pub peak_scratch_bytes: u64,
+    pub peak_processes: u64,
+}
+
+/// What a new stream carries. Only the worker opens streams.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Opening {
+    /// stdout one way and stdin the other.
+    Stdio,
+    Stderr,
+    Request(RequestHead),
+    Output { path: String, executable: bool },
+    /// Something in the outputs that is not a regular file, and so stays behind.
+    Skipped { path: String },
+}
+
+pub const MAX_HEAD_BYTES: usize = 64 << 10;
+pub const MAX_OUTPUT_FILES: usize = 200_000;
+
+pub type Headers = Vec<(String, Bytes)>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RequestHead {
+    pub tls: bool,
+    pub method: String,
+    /// `host[:port]`, as the program wrote it.
+    pub authority: String,
+    /// The path and query, as the program wrote them.
+    pub target: String,
+    pub headers: Headers,
+    /// The body's length, when the program stated it.
+    pub length: Option<u64>,
+}
+
+impl RequestHead {
+    pub fn path(&self) -> &str {
+        self.target.split('?').next().unwrap_or_default()
+    }
+
+    pub fn header(&self, name: &str) -> Option<&[u8]> {
+        self.headers.iter().find(|(found, _)| found.eq_ignore_ascii_case(name)).map(|(_, value)| &value[..])
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ResponseHead {
+    pub status: u16,
+    pub headers: Headers,
+}
