@@ -131,6 +131,8 @@ pub struct Response {
     pub head: Option<Blob>,
     /// The bytes that the program got.
     pub body: Blob,
+    /// False when the program saw its connection break.
+    pub complete: bool,
 }
 
 impl Response {

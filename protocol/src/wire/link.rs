@@ -52,11 +52,6 @@ impl Link {
         self.shared.lock().send(&Frame::Control(message));
     }
 
-    /// Whether the peer has yet to end a stream.
-    pub fn is_receiving(&self) -> bool {
-        self.shared.lock().streams.values().any(|stream| stream.ended.is_none())
-    }
-
     /// The next message or new stream. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Result<Event, Broken> {
         poll_fn(|context| {

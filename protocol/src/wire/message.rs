@@ -22,7 +22,7 @@ pub enum Control {
     Start,
     /// Host: ask the program to end, or with `force` end it.
     Stop { force: bool },
-    /// Worker: nothing is running, and every stream that it sends on has ended.
+    /// Worker: nothing is running, and the logs and outputs are complete.
     Finished(Finish),
     /// Host: the worker may exit without losing the tail of the stream.
     Acknowledged,
@@ -66,8 +66,6 @@ pub struct Plan {
     pub cpus: u32,
     pub processes: u32,
     pub time: Duration,
-    /// The sandbox is alone in its cgroup, so that cgroup's events are its own.
-    pub own_cgroup: bool,
     pub heartbeats: bool,
 }
 
@@ -151,6 +149,7 @@ pub enum Opening {
 
 pub const MAX_HEAD_BYTES: usize = 64 << 10;
 pub const MAX_OUTPUT_FILES: usize = 200_000;
+pub const MAX_OUTPUT_PATH_BYTES: usize = 2048;
 
 pub type Headers = Vec<(String, Bytes)>;
 
@@ -168,6 +167,12 @@ pub struct RequestHead {
 }
 
 impl RequestHead {
+    /// Its size, as [`MAX_HEAD_BYTES`] counts it.
+    pub fn bytes(&self) -> usize {
+        let headers: usize = self.headers.iter().map(|(name, value)| name.len() + value.len() + 32).sum();
+        self.method.len() + self.authority.len() + self.target.len() + headers
+    }
+
     pub fn path(&self) -> &str {
         self.target.split('?').next().unwrap_or_default()
     }

@@ -1,0 +1,18 @@
+//! Model calls: the gate, the budget, the routes and the meter.
+
+mod api;
+pub mod budget;
+mod call;
+mod gate;
+mod meter;
+mod price;
+mod request;
+
+pub use api::Api;
+pub(crate) use api::{Operation, is_provider};
+pub(crate) use call::{Cooling, serve};
+pub use price::Price;
+
+pub const POLICY: &str = include_str!("../../../policies/models.policy");
+pub const MAX_REQUEST_BYTES: usize = 32 << 20;
+pub const MAX_RESPONSE_BYTES: u64 = 128 << 20;

@@ -1,0 +1,84 @@
+//! PID 1 of a sandbox. It confines the program, turns its HTTP into frames on stdin and stdout,
+//! and reaps it. It has one thread, so that it may fork and so that no other id names it.
+#![deny(unsafe_code)]
+
+mod cgroup;
+mod confine;
+mod furnish;
+mod isolate;
+mod net;
+mod outputs;
+mod prepare;
+mod program;
+mod sampler;
+mod step;
+mod supervise;
+#[allow(unsafe_code)]
+mod sys;
+mod view;
+
+use std::{io, os::fd::AsFd, process::ExitCode};
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use openchia_protocol::wire::{Broken, Control, Event, Link, Side, VERSION, Violation};
+use tokio::net::unix::pipe;
+
+use crate::{cgroup::Cgroup, isolate::Isolation, net::Authority, step::Refused};
+
+fn main() -> ExitCode {
+    sys::forget_inheritance();
+    // The cgroup's files are opened first, while they are still in sight.
+    let (cgroup, isolation) = match std::env::args().nth(1).as_deref() {
+        Some("native") => (Cgroup::default(), isolate::enter()),
+        Some("service") => (cgroup::own_folder().map(|folder| Cgroup::open(&folder)).unwrap_or_default(), isolate::enter()),
+        Some("container") => (Cgroup::open(cgroup::ROOT.as_ref()), Ok(Isolation::Engine)),
+        // A program that any image can run, for trials.
+        Some("true") => return ExitCode::SUCCESS,
+        _ => {
+            eprintln!("This is the inside of an openchia sandbox. Start one with `openchia run`.");
+            return ExitCode::FAILURE;
+        }
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = runtime.map_err(Broken::from).and_then(|runtime| {
+        let outcome = runtime.block_on(serve(isolation, cgroup));
+        // Exiting ends everything in the PID namespace; tidying first would only delay that.
+        std::mem::forget(runtime);
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(broken) => {
+            eprintln!("{broken}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn serve(isolation: Result<Isolation, Refused>, cgroup: Cgroup) -> Result<(), Broken> {
+    let mut link = connect()?;
+    link.send(Control::Hello { version: VERSION });
+    link.flush().await?;
+    // Made while the host is still admitting the package.
+    let ready = isolation.and_then(|isolation| Ok((isolation, Authority::new()?)));
+    let Event::Control(Control::Prepare(plan)) = link.next().await? else {
+        return Err(Violation::OutOfTurn("prepare").into());
+    };
+    let last_word = match ready.and_then(|(isolation, authority)| prepare::prepare(&plan, isolation, authority, cgroup)) {
+        Ok(prepared) => supervise::supervise(&mut link, &plan, prepared).await?,
+        Err(refusal) => Control::Refused(refusal),
+    };
+    link.send(last_word);
+    while !matches!(link.next().await?, Event::Control(Control::Acknowledged)) {}
+    Ok(())
+}
+
+/// An engine may give sockets where the host gives pipes, hence `unchecked`.
+fn connect() -> io::Result<Link> {
+    let (input, output) = (io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
+    for end in [&input, &output] {
+        fcntl(end, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    }
+    let (reader, writer) = (pipe::Receiver::from_owned_fd_unchecked(input)?, pipe::Sender::from_owned_fd_unchecked(output)?);
+    Ok(Link::new(Side::Worker, reader, writer))
+}

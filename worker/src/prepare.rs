@@ -1,0 +1,103 @@
+//! From the plan to a confined process that waits for `start`, in the one order that works.
+
+use std::{
+    fs, io,
+    os::unix::fs::{PermissionsExt, symlink},
+    path::Path,
+};
+
+use nix::sys::{
+    stat::{Mode, umask},
+    utsname::uname,
+};
+use openchia_protocol::{
+    layout,
+    tree::{Node, Tree},
+    wire::{Confinement, Plan, Snapshot},
+};
+
+use crate::{
+    cgroup::Cgroup,
+    confine::confine,
+    furnish,
+    isolate::Isolation,
+    net::{Authority, Network},
+    program::Held,
+    step::{Refused, Step},
+    view,
+};
+
+pub struct Prepared {
+    pub held: Held,
+    pub network: Network,
+    pub cgroup: Cgroup,
+    /// What the workspace started as.
+    pub workspace: Tree,
+    pub confinement: Confinement,
+}
+
+pub fn prepare(plan: &Plan, isolation: Isolation, authority: Authority, cgroup: Cgroup) -> Result<Prepared, Refused> {
+    umask(Mode::from_bits_truncate(0o022));
+
+    match isolation {
+        Isolation::Own => view::build(plan).and_then(|()| furnish::login().step("write /etc"))?,
+        Isolation::Engine => furnish::link_file_inputs(plan).step("link the inputs")?,
+    }
+    furnish::essentials(&authority).step("write the CA and the Python module")?;
+    if isolation == Isolation::Own {
+        view::seal()?;
+    }
+
+    // Checked through the mounts that the program will read.
+    let mut workspace = Tree::default();
+    for snapshot in &plan.snapshots {
+        let tree = verified(snapshot)?;
+        if let (layout::PACKAGE, Some(except)) = (snapshot.at.as_str(), &plan.copy_package_except) {
+            workspace = tree;
+            workspace.0.retain(|path, _| !except.iter().any(|name| path == Path::new(name)));
+            copy_to_workspace(&workspace).map_err(|cause| Refused::Program {
+                program: plan.command[0].to_string_lossy().into(),
+                cause: format!("the package does not fit in `limits.scratch`: {cause}"),
+            })?;
+        }
+    }
+
+    // Low ports need a capability that the next step drops.
+    let network = Network::bind(&plan.tls_ports, authority).step("listen on loopback")?;
+    let confined = confine(plan, isolation)?;
+    let held = Held::fork(plan, confined.ruleset)?;
+
+    let system = uname().step("name the kernel")?;
+    let confinement = Confinement {
+        landlock_abi: confined.landlock_abi,
+        kernel: system.release().to_string_lossy().into(),
+        architecture: system.machine().to_string_lossy().into(),
+        status: fs::read_to_string(format!("/proc/{}/status", held.pid)).step("read the program's status")?,
+        cgroup_memory: cgroup.memory_max,
+        cgroup_processes: cgroup.tasks_max,
+    };
+    Ok(Prepared { held, network, cgroup, workspace, confinement })
+}
+
+fn verified(snapshot: &Snapshot) -> Result<Tree, Refused> {
+    let at = Path::new(&snapshot.at);
+    let tree = match snapshot.single_file {
+        true => Node::of_file(at).map(|node| Tree([(layout::SINGLE_FILE.into(), node)].into())),
+        false => Tree::scan(at),
+    };
+    tree.ok().filter(|tree| tree.digest() == snapshot.digest).ok_or_else(|| Refused::Damaged { at: snapshot.at.clone() })
+}
+
+fn copy_to_workspace(tree: &Tree) -> io::Result<()> {
+    tree.0.iter().try_for_each(|(path, node)| {
+        let copy = Path::new(layout::WORKSPACE).join(path);
+        match node {
+            Node::Folder => fs::create_dir(copy),
+            Node::Link { target } => symlink(target, copy),
+            Node::File { executable, .. } => {
+                fs::copy(Path::new(layout::PACKAGE).join(path), &copy)?;
+                fs::set_permissions(copy, fs::Permissions::from_mode(if *executable { 0o755 } else { 0o644 }))
+            }
+        }
+    })
+}
