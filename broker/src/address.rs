@@ -22,7 +22,9 @@ static SPECIAL: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
 pub fn is_public(address: IpAddr) -> bool {
     let address = match address.to_canonical() {
         // NAT64 carries an IPv4 address, and it is that one which is reached.
-        IpAddr::V6(six) if six.segments().starts_with(&[0x64, 0xff9b, 0, 0, 0, 0]) => Ipv4Addr::from(six.to_bits() as u32).into(),
+        IpAddr::V6(six) if six.segments().starts_with(&[0x64, 0xff9b, 0, 0, 0, 0]) => {
+            Ipv4Addr::from(six.to_bits() as u32).into()
+        }
         other => other,
     };
     !SPECIAL.iter().any(|range| range.contains(&address))
@@ -34,13 +36,19 @@ pub fn is_plainly_local(host: &Host) -> bool {
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0} has a loopback or private address: if that is meant, add it to openchia.egress.private_hosts in config.yaml")]
+#[error(
+    "{0} has a loopback or private address: if that is meant, add it to openchia.egress.private_hosts in config.yaml"
+)]
 pub struct PrivateAddress(pub String);
 
 /// Resolves once, and checks every answer. The client dials exactly what was checked.
 pub async fn resolve_public(name: &str) -> Result<Vec<SocketAddr>, Box<dyn std::error::Error + Send + Sync>> {
     let addresses: Vec<_> = tokio::net::lookup_host((name, 0)).await?.collect();
-    if addresses.iter().all(|address| is_public(address.ip())) { Ok(addresses) } else { Err(PrivateAddress(name.into()).into()) }
+    if addresses.iter().all(|address| is_public(address.ip())) {
+        Ok(addresses)
+    } else {
+        Err(PrivateAddress(name.into()).into())
+    }
 }
 
 pub struct GuardedResolver {

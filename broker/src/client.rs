@@ -40,11 +40,14 @@ impl Clients {
             None => None,
         };
         let mut built = self.built.lock().await;
-        if let Some((_, _, pair)) = built.as_ref().filter(|(old, login, _)| Arc::ptr_eq(old, settings) && *login == proxy_login) {
+        if let Some((_, _, pair)) =
+            built.as_ref().filter(|(old, login, _)| Arc::ptr_eq(old, settings) && *login == proxy_login)
+        {
             return Ok(pair.clone());
         }
         let (current, login) = (settings.clone(), proxy_login.clone());
-        let pair = tokio::task::spawn_blocking(move || build(&current.egress, login).map_err(|error| describe(&*error)));
+        let pair =
+            tokio::task::spawn_blocking(move || build(&current.egress, login).map_err(|error| describe(&*error)));
         let pair = pair.await.map_err(|error| error.to_string())??;
         *built = Some((settings.clone(), proxy_login, pair.clone()));
         Ok(pair)
@@ -102,7 +105,9 @@ fn build(egress: &Egress, proxy_login: Option<HeaderValue>) -> Result<Pair, Box<
             .http2_initial_connection_window_size(1 << 30);
         let Some(url) = egress.proxy.as_ref().map(|proxy| proxy.url.clone()) else { return builder };
         let egress = egress.clone();
-        let proxy = reqwest::Proxy::custom(move |target| Host::of(target).filter(|host| egress.is_proxied(host)).map(|_| url.clone()));
+        let proxy = reqwest::Proxy::custom(move |target| {
+            Host::of(target).filter(|host| egress.is_proxied(host)).map(|_| url.clone())
+        });
         builder.proxy(proxy_login.iter().fold(proxy, |proxy, login| proxy.custom_http_auth(login.clone())))
     };
     let proxy_host = egress.proxy.as_ref().map(|proxy| endpoint_of(&proxy.url).host);

@@ -41,7 +41,8 @@ impl Credentials {
     /// The secret as it is stored, for one that is never sent.
     pub async fn read(&self, settings: &Settings, name: &Name) -> Result<SecretString, Unavailable> {
         let unavailable = |cause: String| Unavailable { name: name.clone(), cause };
-        let credential = settings.egress.credentials.get(name).ok_or_else(|| unavailable("it is not in config.yaml".into()))?;
+        let credential =
+            settings.egress.credentials.get(name).ok_or_else(|| unavailable("it is not in config.yaml".into()))?;
         self.fetch(&credential.source).await.map_err(unavailable)
     }
 
@@ -65,7 +66,8 @@ impl Credentials {
         };
         lock(&self.seen).learn([secret, &token]);
 
-        let bare_header = bare_header.filter(|_| credential.header.is_none() && credential.scheme.is_none() && scheme == "Bearer");
+        let bare_header =
+            bare_header.filter(|_| credential.header.is_none() && credential.scheme.is_none() && scheme == "Bearer");
         let scheme = if bare_header.is_some() { "" } else { credential.scheme.as_deref().unwrap_or(scheme) };
         let mut value = HeaderValue::try_from(format!("{scheme} {token}").trim_start())
             .map_err(|_| unavailable("its `scheme` cannot stand in a header".into()))?;
@@ -97,7 +99,8 @@ impl Credentials {
                 if let Some((secret, _)) = printed.get(words).filter(|(_, until)| Instant::now() < *until) {
                     return Ok(secret.clone());
                 }
-                let secret = run(words).await.map_err(|cause| format!("`{}` {cause}; run it yourself to see why", words[0]))?;
+                let secret =
+                    run(words).await.map_err(|cause| format!("`{}` {cause}; run it yourself to see why", words[0]))?;
                 printed.insert(words.clone(), (secret.clone(), Instant::now() + refresh.0));
                 Ok(secret)
             }
@@ -109,7 +112,8 @@ impl Credentials {
 async fn run(words: &[String]) -> Result<SecretString, String> {
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).current_dir("/").stdin(Stdio::null()).kill_on_drop(true);
-    let output = tokio::time::timeout(COMMAND_TIMEOUT, command.output()).await.map_err(|_| "did not finish in a minute")?;
+    let output =
+        tokio::time::timeout(COMMAND_TIMEOUT, command.output()).await.map_err(|_| "did not finish in a minute")?;
     let output = output.map_err(|error| format!("did not start ({error})"))?;
     if !output.status.success() {
         return Err(format!("failed ({})", output.status));

@@ -63,7 +63,10 @@ fn find_rule<'a>(broker: &'a Broker, head: &RequestHead) -> Result<(&'a Rule, Ta
             format!("the path is outside rule `{name}`: add it to that rule's `path_prefix` in openchia.yaml")
         }
         Some((Rule { name, .. }, Err(Mismatch::Method))) => {
-            format!("rule `{name}` does not allow {}: its `methods` in openchia.yaml can hold GET, HEAD and POST", head.method)
+            format!(
+                "rule `{name}` does not allow {}: its `methods` in openchia.yaml can hold GET, HEAD and POST",
+                head.method
+            )
         }
         Some((Rule { name, .. }, Err(Mismatch::EncodedSlash))) => {
             format!("the path has an encoded `/`: set `allow_encoded_slash: true` on rule `{name}` in openchia.yaml")
@@ -78,7 +81,11 @@ async fn authorize<'a>(exchange: &mut Exchange<'a>) -> Result<Authorized<'a>, Fa
     if head.method != "POST" && head.length != Some(0) {
         return Err(Failure::denied(format_args!("a {} request must have no body", head.method)));
     }
-    if target.url().query_pairs().any(|(name, _)| ["_method", "x-http-method-override"].contains(&&*name.to_lowercase())) {
+    if target
+        .url()
+        .query_pairs()
+        .any(|(name, _)| ["_method", "x-http-method-override"].contains(&&*name.to_lowercase()))
+    {
         return Err(Failure::denied("the query asks the server to use another method"));
     }
     if head.length > Some(rule.max_request_bytes.0) {
@@ -86,7 +93,9 @@ async fn authorize<'a>(exchange: &mut Exchange<'a>) -> Result<Authorized<'a>, Fa
     }
 
     let settings = broker.host.settings().map_err(Failure::denied)?;
-    readiness::check_host(&settings, rule).and_then(|()| readiness::check_credential(&settings, rule)).map_err(Failure::denied)?;
+    readiness::check_host(&settings, rule)
+        .and_then(|()| readiness::check_credential(&settings, rule))
+        .map_err(Failure::denied)?;
     let host = &target.endpoint().host;
     if !settings.egress.private_hosts.contains(host) {
         // The resolver sees neither a literal address nor a name that goes to the proxy.
@@ -101,7 +110,10 @@ async fn authorize<'a>(exchange: &mut Exchange<'a>) -> Result<Authorized<'a>, Fa
 }
 
 fn request_too_large(rule: &Rule) -> String {
-    format!("the request is over {}: raise `max_request_bytes` on rule `{}` in openchia.yaml", rule.max_request_bytes, rule.name)
+    format!(
+        "the request is over {}: raise `max_request_bytes` on rule `{}` in openchia.yaml",
+        rule.max_request_bytes, rule.name
+    )
 }
 
 fn spend_request(broker: &Broker, rule: &Rule) -> Result<(), Failure> {
@@ -109,7 +121,9 @@ fn spend_request(broker: &Broker, rule: &Rule) -> Result<(), Failure> {
     let made = made.entry(rule.name.clone()).or_default();
     if *made >= rule.max_requests {
         let Rule { name, max_requests, .. } = rule;
-        return Err(Failure::denied(format_args!("rule `{name}` has made its {max_requests} requests: raise `max_requests` in openchia.yaml")));
+        return Err(Failure::denied(format_args!(
+            "rule `{name}` has made its {max_requests} requests: raise `max_requests` in openchia.yaml"
+        )));
     }
     *made += 1;
     Ok(())
@@ -127,9 +141,12 @@ async fn perform(exchange: &mut Exchange<'_>, mut body: Incoming) -> Result<(), 
     // Whatever can take long comes first, so that the decision is fresh when the request leaves.
     let (authorized, clients, credential) = loop {
         let authorized = authorize(exchange).await?;
-        let clients = broker.run.clients.get(&authorized.settings, &broker.run.credentials).await.map_err(Failure::transport)?;
+        let clients =
+            broker.run.clients.get(&authorized.settings, &broker.run.credentials).await.map_err(Failure::transport)?;
         let credential = match &authorized.rule.credential {
-            Some(name) => Some(broker.run.credentials.header(&authorized.settings, name, None).await.map_err(Failure::denied)?),
+            Some(name) => {
+                Some(broker.run.credentials.header(&authorized.settings, name, None).await.map_err(Failure::denied)?)
+            }
             None => None,
         };
         if broker.host.settings().is_ok_and(|now| Arc::ptr_eq(&now, &authorized.settings)) {
@@ -145,14 +162,17 @@ async fn perform(exchange: &mut Exchange<'_>, mut body: Incoming) -> Result<(), 
         broker.host.sync().await?;
     }
 
-    let mut request = reqwest::Request::new(exchange.head.method.parse().expect("a rule's method"), target.url().clone());
+    let mut request =
+        reqwest::Request::new(exchange.head.method.parse().expect("a rule's method"), target.url().clone());
     let headers = request.headers_mut();
     *headers = headers::for_server(&exchange.head.headers);
     // A part of a compressed body cannot be decoded, and its length would mislead.
     if headers.contains_key(header::RANGE) || exchange.head.method == "HEAD" {
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     }
-    headers.extend(exchange.head.length.filter(|_| is_post).map(|length| (header::CONTENT_LENGTH, HeaderValue::from(length))));
+    headers.extend(
+        exchange.head.length.filter(|_| is_post).map(|length| (header::CONTENT_LENGTH, HeaderValue::from(length))),
+    );
     if let Some((name, value)) = credential {
         headers.insert(name, value);
     }
@@ -167,7 +187,11 @@ async fn perform(exchange: &mut Exchange<'_>, mut body: Incoming) -> Result<(), 
             let mut sink = broker.host.sink();
             let sent = upload(exchange, &clients.rules, request, (body, &mut *sink), rule, patience).await;
             let body = sink.finish()?;
-            broker.host.record(Event::Upload(Upload { exchange: id, body, request_hash: request_hash(head, Some(body)) }))?;
+            broker.host.record(Event::Upload(Upload {
+                exchange: id,
+                body,
+                request_hash: request_hash(head, Some(body)),
+            }))?;
             sent?
         }
     };
@@ -179,7 +203,11 @@ async fn perform(exchange: &mut Exchange<'_>, mut body: Incoming) -> Result<(), 
         broker.run.credentials.expire(&settings, name).await;
     }
     let Rule { name, max_response_bytes: most, .. } = rule;
-    let too_large = || Failure::oversize(format_args!("the response is over {most}: raise `max_response_bytes` on rule `{name}` in openchia.yaml"));
+    let too_large = || {
+        Failure::oversize(format_args!(
+            "the response is over {most}: raise `max_response_bytes` on rule `{name}` in openchia.yaml"
+        ))
+    };
     exchange.relay(response, (most.0, too_large), patience, &mut Unfiltered).await
 }
 
@@ -195,7 +223,9 @@ async fn upload(
     let (pieces, mut queue) = mpsc::channel::<Option<Bytes>>(1);
     // Only an explicit `None` is a clean end, so a server never takes a cut body for a whole one.
     let stream = futures_util::stream::poll_fn(move |context| {
-        queue.poll_recv(context).map(|piece| piece.ok_or_else(|| io::Error::other("the upload was cut short")).transpose())
+        queue
+            .poll_recv(context)
+            .map(|piece| piece.ok_or_else(|| io::Error::other("the upload was cut short")).transpose())
     });
     *request.body_mut() = Some(reqwest::Body::wrap_stream(stream));
     let mut response = std::pin::pin!(client.execute(request));
@@ -212,7 +242,8 @@ async fn upload(
                 sink.write(bytes)?;
             }
             let last = piece.is_none();
-            let queued = tokio::time::timeout(patience.0, pieces.send(piece)).await.map_err(|_| Failure::timeout(patience))?;
+            let queued =
+                tokio::time::timeout(patience.0, pieces.send(piece)).await.map_err(|_| Failure::timeout(patience))?;
             if last || queued.is_err() {
                 return Ok(());
             }

@@ -103,7 +103,11 @@ impl<'a> Exchange<'a> {
             return Ok(recorded);
         }
         let head = self.broker.host.keep(&self.head.content())?;
-        let host = self.head.authority.parse::<Endpoint>().map_or_else(|_| clip(&self.head.authority), |known| known.to_string());
+        let host = self
+            .head
+            .authority
+            .parse::<Endpoint>()
+            .map_or_else(|_| clip(&self.head.authority), |known| known.to_string());
         let mut counts = lock(&self.broker.run.counts);
         let exchange = counts.exchanges + 1;
         self.broker.host.record(Event::Request(Request {
@@ -148,7 +152,8 @@ impl<'a> Exchange<'a> {
 
     /// Answers in a server's place. An error here is final, and SDKs are told not to retry it.
     pub async fn answer_json(&mut self, status: u16, body: &[u8], retry: bool) -> Result<(), Stop> {
-        let mut headers = vec![("content-type", "application/json".to_owned()), ("content-length", body.len().to_string())];
+        let mut headers =
+            vec![("content-type", "application/json".to_owned()), ("content-length", body.len().to_string())];
         headers.extend((!retry).then(|| ("x-should-retry", "false".into())));
         let headers = headers.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
         self.begin_answer(ResponseHead { status, headers })?;
@@ -169,9 +174,13 @@ impl<'a> Exchange<'a> {
         if length > Some(most) {
             return Err(too_large().into());
         }
-        let encoded = |name| response.headers().get_all(name).iter().any(|coding| coding != "identity" && coding != "chunked");
+        let encoded =
+            |name| response.headers().get_all(name).iter().any(|coding| coding != "identity" && coding != "chunked");
         if has_body && !secrets.is_empty() && (encoded("content-encoding") || encoded("transfer-encoding")) {
-            return Err(Failure::transport("the server used an encoding that was not asked for, which could hide a credential").into());
+            return Err(Failure::transport(
+                "the server used an encoding that was not asked for, which could hide a credential",
+            )
+            .into());
         }
         let headers = headers::for_program(response.headers(), &secrets);
         self.begin_answer(ResponseHead { status: response.status().as_u16(), headers })?;
@@ -208,8 +217,9 @@ impl<'a> Exchange<'a> {
             failure.reason = self.fit_to_record(&failure.reason);
             if self.answer.is_some() || failure.status == Failure::ABANDONED {
                 cut_short = Some(failure.reason.clone());
-            } else if let Err(Stop::Journal(error)) =
-                self.answer_json(failure.status, &failure.body(self.api), failure.outcome == Outcome::TransportError).await
+            } else if let Err(Stop::Journal(error)) = self
+                .answer_json(failure.status, &failure.body(self.api), failure.outcome == Outcome::TransportError)
+                .await
             {
                 return Err(error.into());
             }
@@ -220,7 +230,15 @@ impl<'a> Exchange<'a> {
         };
         let outcome = failure.as_ref().map_or(Outcome::Ok, |failure| failure.outcome);
         let (reason, complete) = (failure.map(|failure| failure.reason), cut_short.is_none());
-        self.broker.host.record(Event::Response(Response { exchange, outcome, status, reason, head, body, complete }))?;
+        self.broker.host.record(Event::Response(Response {
+            exchange,
+            outcome,
+            status,
+            reason,
+            head,
+            body,
+            complete,
+        }))?;
         match cut_short {
             Some(reason) => self.reply.abort(reason),
             None => self.reply.finish(),

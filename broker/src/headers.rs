@@ -6,8 +6,16 @@ use openchia_protocol::wire::Headers;
 
 use crate::redact::Secrets;
 
-const HOP_BY_HOP: &[&str] =
-    &["connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade", "http2-settings"];
+const HOP_BY_HOP: &[&str] = &[
+    "connection",
+    "keep-alive",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+    "http2-settings",
+];
 
 const NEVER_SENT: &[&str] = &[
     // The broker frames and decodes bodies itself.
@@ -52,7 +60,10 @@ pub fn for_server(headers: &Headers) -> HeaderMap {
     let passes = |name: &String| {
         // CGI-style servers read `_` as `-`.
         let name = name.to_ascii_lowercase().replace('_', "-");
-        !HOP_BY_HOP.contains(&&*name) && !NEVER_SENT.contains(&&*name) && !name.starts_with("x-forwarded-") && !named.contains(&name)
+        !HOP_BY_HOP.contains(&&*name)
+            && !NEVER_SENT.contains(&&*name)
+            && !name.starts_with("x-forwarded-")
+            && !named.contains(&name)
     };
     let typed = |(name, value): &(String, Bytes)| {
         Some((HeaderName::try_from(name).ok()?, HeaderValue::from_maybe_shared(value.clone()).ok()?))
@@ -63,7 +74,10 @@ pub fn for_server(headers: &Headers) -> HeaderMap {
 pub fn for_program(headers: &HeaderMap, secrets: &Secrets) -> Headers {
     let named = named_by(headers.get_all("connection").iter().map(HeaderValue::as_bytes));
     let passes = |name: &str| {
-        !HOP_BY_HOP.contains(&name) && !NEVER_RETURNED.contains(&name) && !named.iter().any(|hop| hop == name) && !secrets.appear_in_name(name)
+        !HOP_BY_HOP.contains(&name)
+            && !NEVER_RETURNED.contains(&name)
+            && !named.iter().any(|hop| hop == name)
+            && !secrets.appear_in_name(name)
     };
     let passing = headers.iter().filter(|(name, _)| passes(name.as_str()));
     passing.map(|(name, value)| (name.to_string(), secrets.remove(Bytes::copy_from_slice(value.as_bytes())))).collect()

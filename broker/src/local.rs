@@ -23,7 +23,8 @@ pub fn is_origin(head: &RequestHead) -> bool {
 }
 
 pub fn is_for_us(broker: &Broker, head: &RequestHead) -> bool {
-    let lists_models = head.method == "GET" && head.path().ends_with("/v1/models") && !broker.authority.models.is_empty();
+    let lists_models =
+        head.method == "GET" && head.path().ends_with("/v1/models") && !broker.authority.models.is_empty();
     is_origin(head) || (lists_models && model::is_provider(head))
 }
 
@@ -35,10 +36,14 @@ pub async fn serve(mut exchange: Exchange<'_>, body: Incoming) -> Result<(), Fat
 async fn answer(exchange: &mut Exchange<'_>, mut body: Incoming) -> Result<(), Stop> {
     let broker = exchange.broker;
     if lock(&broker.run.counts).local_calls >= MAX_LOCAL_CALLS {
-        return Err(Failure::denied(format_args!("the run has made its {MAX_LOCAL_CALLS} calls to openchia's own API")).into());
+        return Err(Failure::denied(format_args!(
+            "the run has made its {MAX_LOCAL_CALLS} calls to openchia's own API"
+        ))
+        .into());
     }
     let content = exchange.read_body(&mut body, MAX_BODY_BYTES).await?;
-    let content = content.ok_or_else(|| Failure::request_too_large("the body is over 1MiB: write large results to /out"))?;
+    let content =
+        content.ok_or_else(|| Failure::request_too_large("the body is over 1MiB: write large results to /out"))?;
     lock(&broker.run.counts).local_calls += 1 + ((content.len() + exchange.head.bytes()) / BYTES_PER_CALL) as u64;
     let malformed = |error| Failure::malformed(format_args!("the body is not the JSON that this call takes: {error}"));
 
@@ -69,7 +74,8 @@ async fn answer(exchange: &mut Exchange<'_>, mut body: Incoming) -> Result<(), S
         // Claude Code's check that its server is there.
         ("GET" | "HEAD", "/api/hello") => json!({}),
         _ => {
-            let reason = "this address serves the model APIs under /v1 and openchia's own under /openchia/v1, and not this call";
+            let reason =
+                "this address serves the model APIs under /v1 and openchia's own under /openchia/v1, and not this call";
             return Err(Failure::denied(reason).into());
         }
     };
@@ -91,9 +97,14 @@ fn describe(broker: &Broker, slot: &str) -> Value {
 
 fn budget(broker: &Broker) -> Value {
     let made = lock(&broker.requests_made);
-    let left = |rule: &openchia_protocol::rule::Rule| rule.max_requests.saturating_sub(made.get(&rule.name).copied().unwrap_or(0));
-    let requests: Map<_, _> = broker.authority.rules.iter().map(|rule| (rule.name.to_string(), left(rule).into())).collect();
+    let left = |rule: &openchia_protocol::rule::Rule| {
+        rule.max_requests.saturating_sub(made.get(&rule.name).copied().unwrap_or(0))
+    };
+    let requests: Map<_, _> =
+        broker.authority.rules.iter().map(|rule| (rule.name.to_string(), left(rule).into())).collect();
     let slots = broker.authority.models.iter();
-    let models: Map<_, _> = slots.map(|(name, slot)| (name.to_string(), json!(broker.run.books.left(&broker.sandbox, name, slot)))).collect();
+    let models: Map<_, _> = slots
+        .map(|(name, slot)| (name.to_string(), json!(broker.run.books.left(&broker.sandbox, name, slot))))
+        .collect();
     json!({"usd": broker.run.books.left_for_run(), "models": models, "requests": requests})
 }

@@ -20,9 +20,13 @@ pub enum Unready {
     CredentialHost(Name, Endpoint),
     #[error("the credential `{0}` pays for model calls, which a rule would not meter: use a slot under `models`")]
     MeteredCredential(Name),
-    #[error("the model slot `{0}` has no route: add openchia.models.{0} to config.yaml, or run `openchia init --config`")]
+    #[error(
+        "the model slot `{0}` has no route: add openchia.models.{0} to config.yaml, or run `openchia init --config`"
+    )]
     Route(Name),
-    #[error("the route `{0}` has no price, so a dollar cap cannot hold: add `price` to openchia.models.{0} in config.yaml")]
+    #[error(
+        "the route `{0}` has no price, so a dollar cap cannot hold: add `price` to openchia.models.{0} in config.yaml"
+    )]
     Price(Name),
 }
 
@@ -43,7 +47,12 @@ pub(crate) fn check_credential(settings: &Settings, rule: &Rule) -> Result<(), U
     Ok(())
 }
 
-pub(crate) fn check_price(settings: &Settings, slot: &Slot, budget: Option<Usd>, route: (&Name, &Route)) -> Result<(), Unready> {
+pub(crate) fn check_price(
+    settings: &Settings,
+    slot: &Slot,
+    budget: Option<Usd>,
+    route: (&Name, &Route),
+) -> Result<(), Unready> {
     let capped = slot.max_usd.or(budget).or(settings.max_usd_per_day).is_some();
     if capped && route.1.price.is_none() { Err(Unready::Price(route.0.clone())) } else { Ok(()) }
 }

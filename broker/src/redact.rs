@@ -19,7 +19,9 @@ impl Secrets {
                 continue;
             }
             let json = secret.replace('\\', "\\\\").replace('"', "\\\"");
-            for spelling in [secret.into(), json.replace('/', "\\/"), json, utf8_percent_encode(secret, RESERVED).to_string()] {
+            for spelling in
+                [secret.into(), json.replace('/', "\\/"), json, utf8_percent_encode(secret, RESERVED).to_string()]
+            {
                 if !self.knows(&spelling) {
                     Arc::make_mut(&mut self.0).push(Finder::new(&spelling).into_owned());
                 }
@@ -47,14 +49,19 @@ impl Secrets {
 
     /// For header names, which arrive in lower case.
     pub fn appear_in_name(&self, name: &str) -> bool {
-        self.0.iter().map(Finder::needle).any(|secret| name.as_bytes().windows(secret.len()).any(|part| part.eq_ignore_ascii_case(secret)))
+        self.0
+            .iter()
+            .map(Finder::needle)
+            .any(|secret| name.as_bytes().windows(secret.len()).any(|part| part.eq_ignore_ascii_case(secret)))
     }
 
     /// How many bytes at the end could be the start of a secret.
     fn open_ending(&self, bytes: &[u8]) -> usize {
         let longest = |secret: &[u8]| {
             let tail = &bytes[bytes.len().saturating_sub(secret.len() - 1)..];
-            memchr::memchr_iter(secret[0], tail).find(|at| secret.starts_with(&tail[*at..])).map_or(0, |at| tail.len() - at)
+            memchr::memchr_iter(secret[0], tail)
+                .find(|at| secret.starts_with(&tail[*at..]))
+                .map_or(0, |at| tail.len() - at)
         };
         self.0.iter().map(|secret| longest(secret.needle())).max().unwrap_or(0)
     }
@@ -98,7 +105,8 @@ mod tests {
         let text = br"sk-sk-sk/1 sk-sk\/1 sk-sk%2F1 sk-";
         for size in 1..=text.len() {
             let mut redactor = redactor();
-            let mut seen: Vec<u8> = text.chunks(size).flat_map(|chunk| redactor.push(Bytes::from_static(chunk))).collect();
+            let mut seen: Vec<u8> =
+                text.chunks(size).flat_map(|chunk| redactor.push(Bytes::from_static(chunk))).collect();
             seen.extend(redactor.finish());
             assert_eq!(String::from_utf8(seen).unwrap(), "sk-******* ******** ********* sk-");
         }

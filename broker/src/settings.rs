@@ -111,7 +111,8 @@ impl TryFrom<CredentialKeys> for Credential {
             (SourceKind::Variable, ..) => return Err("an env credential takes `variable`, and no other source"),
             (SourceKind::Command, ..) => return Err("a command credential takes `command`, such as [gh, auth, token]"),
         };
-        let header = keys.header.map(HeaderName::try_from).transpose().map_err(|_| "`header` is not a header's name")?;
+        let header =
+            keys.header.map(HeaderName::try_from).transpose().map_err(|_| "`header` is not a header's name")?;
         Ok(Self { source, hosts: keys.hosts, header, scheme: keys.scheme, username: keys.username })
     }
 }
@@ -176,7 +177,8 @@ pub struct Contradiction {
 impl Settings {
     pub fn check(&self) -> Result<(), Contradiction> {
         for (name, route) in &self.models {
-            let contradiction = |problem| Contradiction { route: Some(name.clone()), problem: format!("route `{name}` {problem}") };
+            let contradiction =
+                |problem| Contradiction { route: Some(name.clone()), problem: format!("route `{name}` {problem}") };
             self.check_route(name, route).map_err(contradiction)?;
         }
         let Some(proxy) = &self.egress.proxy else { return Ok(()) };
@@ -189,10 +191,14 @@ impl Settings {
         if route.api_mode.is_empty() {
             return Err("has an empty `api_mode`: name at least one API".into());
         }
-        if route.base_url.scheme() == "http" && !address::is_plainly_local(&host) && !self.egress.private_hosts.contains(&host) {
+        if route.base_url.scheme() == "http"
+            && !address::is_plainly_local(&host)
+            && !self.egress.private_hosts.contains(&host)
+        {
             return Err(format!("uses plain http to {host}: use https, or add it to openchia.egress.private_hosts"));
         }
-        if let Some(unknown) = route.fallbacks.iter().find(|other| *other == name || !self.models.contains_key(*other)) {
+        if let Some(unknown) = route.fallbacks.iter().find(|other| *other == name || !self.models.contains_key(*other))
+        {
             return Err(format!("falls back to `{unknown}`, which is not another route under openchia.models"));
         }
         self.check_credential(route.credential.as_ref(), &route.base_url)
@@ -203,7 +209,9 @@ impl Settings {
         match self.egress.credentials.get(name) {
             None => Err(format!("names the credential `{name}`: add it under openchia.egress.credentials")),
             Some(credential) if credential.hosts.contains(&endpoint) => Ok(()),
-            Some(_) => Err(format!("sends the credential `{name}` to {endpoint}: add \"{endpoint}\" to that credential's `hosts`")),
+            Some(_) => Err(format!(
+                "sends the credential `{name}` to {endpoint}: add \"{endpoint}\" to that credential's `hosts`"
+            )),
         }
     }
 

@@ -39,13 +39,16 @@ impl FromStr for Host {
             !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         };
         let exact = |host: &url::Host| match host {
-            url::Host::Domain(name) => name.eq_ignore_ascii_case(text) && name.len() <= 253 && name.split('.').all(label),
+            url::Host::Domain(name) => {
+                name.eq_ignore_ascii_case(text) && name.len() <= 253 && name.split('.').all(label)
+            }
             // Octal, hex and short forms mean different addresses to different readers.
             url::Host::Ipv4(address) => address.to_string() == text,
             url::Host::Ipv6(_) => true,
         };
         url::Host::parse(text).ok().filter(exact).map(Self).ok_or_else(|| {
-            let fix = "write one exact ASCII name such as api.example.com, with no scheme, port, path, wildcard or final dot";
+            let fix =
+                "write one exact ASCII name such as api.example.com, with no scheme, port, path, wildcard or final dot";
             Invalid::new(text, "a host", fix)
         })
     }

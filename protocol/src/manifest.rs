@@ -116,7 +116,9 @@ fn command<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D:
         fn visit_seq<A: de::SeqAccess<'de>>(self, words: A) -> Result<Vec<String>, A::Error> {
             let words = Vec::<String>::deserialize(de::value::SeqAccessDeserializer::new(words))?;
             if words.first().is_none_or(String::is_empty) || words.iter().any(|word| word.contains('\0')) {
-                return Err(de::Error::custom("the command must name a program, such as [python3, main.py], and hold no NUL"));
+                return Err(de::Error::custom(
+                    "the command must name a program, such as [python3, main.py], and hold no NUL",
+                ));
             }
             Ok(words)
         }

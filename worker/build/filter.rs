@@ -35,7 +35,8 @@ impl Reversed {
     }
 
     fn jump(&mut self, code: u16, k: u32, yes: Label, no: Label) -> Label {
-        let distance = |target| u8::try_from(self.0.len() - 1 - target).expect("the filter is too long for short jumps");
+        let distance =
+            |target| u8::try_from(self.0.len() - 1 - target).expect("the filter is too long for short jumps");
         self.0.push(Instruction { code, jt: distance(yes), jf: distance(no), k });
         self.0.len() - 1
     }

@@ -67,7 +67,9 @@ pub struct Policy {
 impl Policy {
     pub fn load(architecture: Architecture) -> Self {
         let mut verdicts = BTreeMap::new();
-        for (key, verdict) in [("allow", Verdict::Allow(Vec::new())), ("deny", Verdict::Fail(EPERM)), ("absent", Verdict::Fail(ENOSYS))] {
+        for (key, verdict) in
+            [("allow", Verdict::Allow(Vec::new())), ("deny", Verdict::Fail(EPERM)), ("absent", Verdict::Fail(ENOSYS))]
+        {
             for number in format::words(POLICY, key).filter_map(|name| architecture.number(name)) {
                 assert!(verdicts.insert(number, verdict.clone()).is_none(), "the policy names call {number} twice");
             }

@@ -7,7 +7,8 @@ use std::{
 
 use caps::CapSet;
 use landlock::{
-    ABI, Access, AccessFs, LandlockStatus, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, Scope, path_beneath_rules,
+    ABI, Access, AccessFs, LandlockStatus, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, Scope,
+    path_beneath_rules,
 };
 use nix::{
     sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity},
@@ -93,7 +94,9 @@ fn ruleset(plan: &Plan) -> Result<RulesetCreated, Box<dyn std::error::Error>> {
     let mut readable = fs::read_dir("/")?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
     readable.retain(|path| !hidden(path) && !path.is_symlink());
     readable.push(layout::PYTHON_MODULES.into());
-    readable.extend(plan.host_paths.iter().map(PathBuf::from).filter(|path| path.ancestors().any(|above| hidden(&above.into()))));
+    readable.extend(
+        plan.host_paths.iter().map(PathBuf::from).filter(|path| path.ancestors().any(|above| hidden(&above.into()))),
+    );
     let devices = policy::words(view::POLICY, "device").chain(["pts"]).map(|name| Path::new("/dev").join(name));
 
     Ok(Ruleset::default()

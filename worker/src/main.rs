@@ -30,7 +30,9 @@ fn main() -> ExitCode {
     // The cgroup's files are opened first, while they are still in sight.
     let (cgroup, isolation) = match std::env::args().nth(1).as_deref() {
         Some("native") => (Cgroup::default(), isolate::enter()),
-        Some("service") => (cgroup::own_folder().map(|folder| Cgroup::open(&folder)).unwrap_or_default(), isolate::enter()),
+        Some("service") => {
+            (cgroup::own_folder().map(|folder| Cgroup::open(&folder)).unwrap_or_default(), isolate::enter())
+        }
         Some("container") => (Cgroup::open(cgroup::ROOT.as_ref()), Ok(Isolation::Engine)),
         // A program that any image can run, for trials.
         Some("true") => return ExitCode::SUCCESS,
@@ -64,7 +66,8 @@ async fn serve(isolation: Result<Isolation, Refused>, cgroup: Cgroup) -> Result<
     let Event::Control(Control::Prepare(plan)) = link.next().await? else {
         return Err(Violation::OutOfTurn("prepare").into());
     };
-    let last_word = match ready.and_then(|(isolation, authority)| prepare::prepare(&plan, isolation, authority, cgroup)) {
+    let last_word = match ready.and_then(|(isolation, authority)| prepare::prepare(&plan, isolation, authority, cgroup))
+    {
         Ok(prepared) => supervise::supervise(&mut link, &plan, prepared).await?,
         Err(refusal) => Control::Refused(refusal),
     };
@@ -79,6 +82,7 @@ fn connect() -> io::Result<Link> {
     for end in [&input, &output] {
         fcntl(end, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
     }
-    let (reader, writer) = (pipe::Receiver::from_owned_fd_unchecked(input)?, pipe::Sender::from_owned_fd_unchecked(output)?);
+    let (reader, writer) =
+        (pipe::Receiver::from_owned_fd_unchecked(input)?, pipe::Sender::from_owned_fd_unchecked(output)?);
     Ok(Link::new(Side::Worker, reader, writer))
 }

@@ -62,14 +62,19 @@ fn collect(root: &str, before: &Tree, found: &mut Found) -> io::Result<()> {
                 continue;
             } else if metadata.is_file() {
                 if metadata.permissions().mode() & 0o400 == 0 {
-                    fs::set_permissions(entry.path(), fs::Permissions::from_mode(metadata.permissions().mode() | 0o400))?;
+                    fs::set_permissions(
+                        entry.path(),
+                        fs::Permissions::from_mode(metadata.permissions().mode() | 0o400),
+                    )?;
                 }
                 Some(entry.path())
             } else {
                 None
             };
             let unchanged = match (before.0.get(&path), &file) {
-                (Some(old @ Node::File { .. }), Some(file)) => same_size(&path, &metadata) && *old == Node::of_file(file)?,
+                (Some(old @ Node::File { .. }), Some(file)) => {
+                    same_size(&path, &metadata) && *old == Node::of_file(file)?
+                }
                 (Some(Node::Link { target }), None) => fs::read_link(entry.path()).is_ok_and(|now| now == *target),
                 _ => false,
             };
@@ -102,6 +107,8 @@ fn free_name(name: PathBuf, found: &Found) -> PathBuf {
         !name.ancestors().any(|above| found.contains_key(above))
             && found.range(name.clone()..).next().is_none_or(|(next, _)| !next.starts_with(name))
     };
-    let moved = (1..).map(|count| Path::new(&if count == 1 { "workspace".into() } else { format!("workspace-{count}") }).join(&name));
+    let moved = (1..).map(|count| {
+        Path::new(&if count == 1 { "workspace".into() } else { format!("workspace-{count}") }).join(&name)
+    });
     std::iter::once(name.clone()).chain(moved).find(is_free).expect("the names never run out")
 }

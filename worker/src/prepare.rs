@@ -85,7 +85,9 @@ fn verified(snapshot: &Snapshot) -> Result<Tree, Refused> {
         true => Node::of_file(at).map(|node| Tree([(layout::SINGLE_FILE.into(), node)].into())),
         false => Tree::scan(at),
     };
-    tree.ok().filter(|tree| tree.digest() == snapshot.digest).ok_or_else(|| Refused::Damaged { at: snapshot.at.clone() })
+    tree.ok()
+        .filter(|tree| tree.digest() == snapshot.digest)
+        .ok_or_else(|| Refused::Damaged { at: snapshot.at.clone() })
 }
 
 fn copy_to_workspace(tree: &Tree) -> io::Result<()> {

@@ -74,11 +74,17 @@ impl Held {
         if gate.read_exact(&mut first).is_err() || first != [0] {
             return Err(io::read_to_string(first.chain(gate)).unwrap_or_default()).step("confine the program");
         }
-        Ok(Self { pid, gate, program: plan.command[0].to_string_lossy().into(), pipes: Pipes { stdin, stdout, stderr } })
+        Ok(Self {
+            pid,
+            gate,
+            program: plan.command[0].to_string_lossy().into(),
+            pipes: Pipes { stdin, stdout, stderr },
+        })
     }
 
     pub fn release(mut self) -> Result<Pipes, Refused> {
-        let cause = self.gate.write_all(&[0]).and_then(|()| io::read_to_string(&self.gate)).step("start the program")?;
+        let cause =
+            self.gate.write_all(&[0]).and_then(|()| io::read_to_string(&self.gate)).step("start the program")?;
         if cause.is_empty() { Ok(self.pipes) } else { Err(Refused::Program { program: self.program, cause }) }
     }
 }
@@ -97,9 +103,17 @@ fn wait_at_gate(gate: &mut UnixStream, ruleset: RulesetCreated) -> io::Result<()
 /// The plan's variables win over the login's. Nothing comes from the worker's own environment.
 fn environment(plan: &Plan) -> BTreeMap<String, OsString> {
     let user = if getuid().as_raw() == INSIDE_ID { furnish::USER } else { "nobody" };
-    let login = [("HOME", layout::HOME), ("USER", user), ("LOGNAME", user), ("LANG", "C.UTF-8"), ("TZ", "UTC"), ("TMPDIR", "/tmp")];
+    let login = [
+        ("HOME", layout::HOME),
+        ("USER", user),
+        ("LOGNAME", user),
+        ("LANG", "C.UTF-8"),
+        ("TZ", "UTC"),
+        ("TMPDIR", "/tmp"),
+    ];
     let defaults = login.into_iter().chain(CA_VARIABLES.map(|name| (name, layout::CA_BUNDLE)));
-    let mut variables: BTreeMap<_, _> = defaults.map(|(name, value)| (name.to_owned(), OsString::from(value))).collect();
+    let mut variables: BTreeMap<_, _> =
+        defaults.map(|(name, value)| (name.to_owned(), OsString::from(value))).collect();
     variables.extend(plan.env.iter().cloned());
 
     let mut append = |name: &str, separator: &str, value: &str| {

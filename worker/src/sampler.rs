@@ -81,8 +81,10 @@ impl<'a> Sampler<'a> {
         self.usage.peak_memory_bytes = self.usage.peak_memory_bytes.max(memory);
         self.usage.peak_scratch_bytes = self.usage.peak_scratch_bytes.max(scratch);
         self.usage.peak_processes = self.usage.peak_processes.max(tasks);
-        let headroom = self.plan.memory_bytes.saturating_sub(memory) / BYTES_PER_MILLISECOND / u64::from(self.plan.cpus);
-        let pause = Duration::from_millis(headroom.clamp(5, 50)).max((began.elapsed() * 4).min(Duration::from_millis(250)));
+        let headroom =
+            self.plan.memory_bytes.saturating_sub(memory) / BYTES_PER_MILLISECOND / u64::from(self.plan.cpus);
+        let pause =
+            Duration::from_millis(headroom.clamp(5, 50)).max((began.elapsed() * 4).min(Duration::from_millis(250)));
         self.next = Instant::now() + pause;
 
         // A cgroup counts exactly, so the estimate does not second-guess it.
@@ -161,7 +163,8 @@ impl Process {
 
 fn scratch_bytes() -> u64 {
     let used = |space: nix::sys::statvfs::Statvfs| {
-        (space.blocks() - space.blocks_free()) * space.fragment_size() + (space.files() - space.files_free()) * INODE_BYTES
+        (space.blocks() - space.blocks_free()) * space.fragment_size()
+            + (space.files() - space.files_free()) * INODE_BYTES
     };
     layout::SCRATCH.into_iter().filter_map(|folder| statvfs(folder).ok()).map(used).sum()
 }
@@ -169,7 +172,11 @@ fn scratch_bytes() -> u64 {
 /// System V segments. The last two columns are the resident and swapped bytes.
 fn segment_bytes() -> u64 {
     let table = read("/proc/sysvipc/shm").unwrap_or_default();
-    table.lines().flat_map(|line| line.split_whitespace().rev().take(2)).filter_map(|word| word.parse::<u64>().ok()).sum()
+    table
+        .lines()
+        .flat_map(|line| line.split_whitespace().rev().take(2))
+        .filter_map(|word| word.parse::<u64>().ok())
+        .sum()
 }
 
 fn socket_bytes() -> u64 {

@@ -128,7 +128,11 @@ async fn watch_program(
 }
 
 fn exit_of(status: libc::c_int) -> Exit {
-    if libc::WIFEXITED(status) { Exit::Code(libc::WEXITSTATUS(status) as u8) } else { Exit::Signal(libc::WTERMSIG(status) as u8) }
+    if libc::WIFEXITED(status) {
+        Exit::Code(libc::WEXITSTATUS(status) as u8)
+    } else {
+        Exit::Signal(libc::WTERMSIG(status) as u8)
+    }
 }
 
 async fn feed(mut from: Incoming, to: OwnedFd) -> io::Result<()> {

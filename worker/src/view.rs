@@ -36,8 +36,7 @@ pub fn build(plan: &Plan) -> Result<(), Refused> {
     // Any folder will do as a mount point: this mount is seen by nobody else.
     filesystem("tmpfs", "/tmp", PLAIN, "mode=755,size=4m")?;
     env::set_current_dir("/tmp").step("enter the new root")?;
-    // One page and one inode of slack let the sampler tell a full tmpfs from one at its ceiling.
-    let options = format!("mode=1777,size={},nr_inodes={}", plan.scratch_bytes + 4096, plan.scratch_bytes / 1024 + 16);
+    let options = layout::scratch_options(plan.scratch_bytes);
     for folder in layout::SCRATCH {
         filesystem("tmpfs", &folder[1..], PLAIN, &options)?;
     }
@@ -45,7 +44,8 @@ pub fn build(plan: &Plan) -> Result<(), Refused> {
     filesystem("proc", "proc", PLAIN | MsFlags::MS_NOEXEC, "")?;
     filesystem("devpts", "dev/pts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, "ptmxmode=666,mode=620,max=256")?;
     for (at, source) in sources {
-        place(&Path::new(".").join(at.strip_prefix("/").unwrap_or(&at)), source).step(format_args!("mount {}", at.display()))?;
+        place(&Path::new(".").join(at.strip_prefix("/").unwrap_or(&at)), source)
+            .step(format_args!("mount {}", at.display()))?;
     }
     pivot_root(".", ".").and_then(|()| umount2(".", MntFlags::MNT_DETACH)).step("leave the host's root")?;
     env::set_current_dir("/").step("enter the new root")

@@ -56,7 +56,11 @@ fn filter_equals_policy_for_every_number() {
             for (first, rest) in values.into_iter().flat_map(|first| values.map(|rest| (first, rest))) {
                 let arguments = [first, rest, rest, 0, 0, 0];
                 let found = interpret(&program, architecture.audit(), number, arguments);
-                assert_eq!(found, expected(policy.verdict(number), arguments), "{architecture:?} {number} {arguments:?}");
+                assert_eq!(
+                    found,
+                    expected(policy.verdict(number), arguments),
+                    "{architecture:?} {number} {arguments:?}"
+                );
             }
             let i386 = 0x4000_0003;
             assert_eq!(interpret(&program, i386, number, [0; 6]), ERRNO | ENOSYS);

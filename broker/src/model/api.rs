@@ -36,13 +36,25 @@ pub fn is_provider(head: &RequestHead) -> bool {
 
 impl Operation {
     pub fn requested(broker: &Broker, head: &RequestHead) -> Option<Self> {
-        let operation = OPERATIONS.into_iter().find(|known| head.method == "POST" && head.path().ends_with(known.path))?;
+        let operation =
+            OPERATIONS.into_iter().find(|known| head.method == "POST" && head.path().ends_with(known.path))?;
         // The host of one of this sandbox's routes is a provider too.
         let is_route = || {
-            let (Ok(settings), Ok(endpoint)) = (broker.host.settings(), head.authority.parse::<Endpoint>()) else { return false };
-            broker.authority.models.keys().flat_map(|slot| settings.routes_for(slot)).any(|(_, route)| route.endpoint() == endpoint)
+            let (Ok(settings), Ok(endpoint)) = (broker.host.settings(), head.authority.parse::<Endpoint>()) else {
+                return false;
+            };
+            broker
+                .authority
+                .models
+                .keys()
+                .flat_map(|slot| settings.routes_for(slot))
+                .any(|(_, route)| route.endpoint() == endpoint)
         };
         (local::is_origin(head) || is_provider(head) || is_route()).then_some(operation)
+    }
+
+    pub fn of(api: Api) -> Self {
+        OPERATIONS.into_iter().find(|known| known.api == api).expect("each API has its operation")
     }
 
     pub fn is_free(self) -> bool {

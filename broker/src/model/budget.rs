@@ -63,7 +63,8 @@ impl Demand {
 
     /// The highest cap whose worst case fits in `room`.
     fn fit(&self, room: u64, rates: (u64, u64)) -> Option<u64> {
-        let for_output = (u128::from(room) * 1_000_000).checked_sub(u128::from(self.input_tokens) * u128::from(rates.0))?;
+        let for_output =
+            (u128::from(room) * 1_000_000).checked_sub(u128::from(self.input_tokens) * u128::from(rates.0))?;
         let cap = for_output.checked_div(u128::from(self.choices) * u128::from(rates.1)).unwrap_or(u128::MAX);
         Some(cap.min(self.output_cap.into()) as u64).filter(|cap| *cap >= self.least_output_cap)
     }
@@ -71,7 +72,10 @@ impl Demand {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Decision {
-    Granted { output_cap: u64, reserved: Charge },
+    Granted {
+        output_cap: u64,
+        reserved: Charge,
+    },
     /// It would fit but for calls in flight.
     Wait,
     Exhausted(Budget),
@@ -93,7 +97,9 @@ impl fmt::Display for Budget {
             Self::Tokens(most) => write!(f, "its budget of {most} tokens: raise `max_tokens` in openchia.yaml"),
             Self::SlotUsd(most) => write!(f, "its budget of ${most}: raise `max_usd` in openchia.yaml"),
             Self::RunUsd(most) => write!(f, "the run's budget of ${most}: raise --budget"),
-            Self::DayUsd(most) => write!(f, "the daily budget of ${most}: raise openchia.max_usd_per_day in config.yaml"),
+            Self::DayUsd(most) => {
+                write!(f, "the daily budget of ${most}: raise openchia.max_usd_per_day in config.yaml")
+            }
         }
     }
 }
@@ -136,13 +142,20 @@ impl Books {
         Self { budget, settled: Notify::new(), accounts: Mutex::default() }
     }
 
-    pub fn reserve(&self, sandbox: &str, (name, slot): (&Name, &Slot), demand: &Demand, day: Option<(&mut Account, Usd)>) -> Decision {
+    pub fn reserve(
+        &self,
+        sandbox: &str,
+        (name, slot): (&Name, &Slot),
+        demand: &Demand,
+        day: Option<(&mut Account, Usd)>,
+    ) -> Decision {
         let mut accounts = lock(&self.accounts);
         let (run, own) = accounts.of(sandbox, name);
         if demand.is_new_call && own.calls >= slot.max_calls {
             return Decision::Exhausted(Budget::Calls(slot.max_calls));
         }
-        let in_usd = |account: Account, cap: Usd, budget: fn(Usd) -> Budget| (account, cap.0, demand.rates, budget(cap));
+        let in_usd =
+            |account: Account, cap: Usd, budget: fn(Usd) -> Budget| (account, cap.0, demand.rates, budget(cap));
         let limits = [
             Some((own.tokens, slot.max_tokens, Some(TOKEN_RATES), Budget::Tokens(slot.max_tokens))),
             slot.max_usd.map(|cap| in_usd(own.usd, cap, Budget::SlotUsd)),
@@ -162,10 +175,16 @@ impl Books {
             return Decision::Wait;
         }
 
-        let reserved = Charge { tokens: demand.cost(alone, TOKEN_RATES), usd: demand.rates.map(|rates| Usd(demand.cost(alone, rates))) };
+        let reserved = Charge {
+            tokens: demand.cost(alone, TOKEN_RATES),
+            usd: demand.rates.map(|rates| Usd(demand.cost(alone, rates))),
+        };
         own.calls += u64::from(demand.is_new_call);
         own.tokens.hold(reserved.tokens);
-        [&mut own.usd, run].into_iter().chain(day.map(|(account, _)| account)).for_each(|account| account.hold(nanos(reserved)));
+        [&mut own.usd, run]
+            .into_iter()
+            .chain(day.map(|(account, _)| account))
+            .for_each(|account| account.hold(nanos(reserved)));
         Decision::Granted { output_cap: alone, reserved }
     }
 

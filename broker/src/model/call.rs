@@ -42,7 +42,9 @@ pub struct Cooling(Mutex<HashMap<Name, SystemTime>>);
 
 impl Cooling {
     fn note(&self, route: &Name, response: &reqwest::Response) {
-        let Some(value) = response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()) else { return };
+        let Some(value) = response.headers().get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()) else {
+            return;
+        };
         let now = SystemTime::now();
         let pause = value.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let pause = pause.or_else(|| httpdate::parse_http_date(value).ok()?.duration_since(now).ok());
@@ -53,7 +55,11 @@ impl Cooling {
     fn usable(&self, routes: Vec<Name>) -> Vec<Name> {
         let (until, now) = (lock(&self.0), SystemTime::now());
         let (cooling, ready): (Vec<_>, Vec<_>) = routes.into_iter().partition(|route| until.get(route) > Some(&now));
-        if ready.is_empty() { cooling.into_iter().min_by_key(|route| until[route]).into_iter().collect() } else { ready }
+        if ready.is_empty() {
+            cooling.into_iter().min_by_key(|route| until[route]).into_iter().collect()
+        } else {
+            ready
+        }
     }
 }
 
@@ -84,7 +90,9 @@ impl<'a, 'b> Call<'a, 'b> {
         let broker = exchange.broker;
         let no_slot = |model: &str| {
             let slots: Vec<_> = broker.authority.models.keys().map(ToString::to_string).collect();
-            Failure::denied(format_args!("{model} is not one of the package's slots {slots:?}: add it, or an alias, under `models` in openchia.yaml"))
+            Failure::denied(format_args!(
+                "{model} is not one of the package's slots {slots:?}: add it, or an alias, under `models` in openchia.yaml"
+            ))
         };
         if broker.authority.models.is_empty() {
             return Err(no_slot("the model").into());
@@ -95,7 +103,10 @@ impl<'a, 'b> Call<'a, 'b> {
         let bytes = bytes.ok_or_else(|| Failure::request_too_large("a model request may have 32MiB at most"))?;
         let buffer = buffer.split(bytes.len());
         let request = ModelRequest::parse(operation, &exchange.head, &bytes)?;
-        let slot = broker.authority.slot_for(&request.model).ok_or_else(|| no_slot(&format!("the model `{}`", request.model)))?;
+        let slot = broker
+            .authority
+            .slot_for(&request.model)
+            .ok_or_else(|| no_slot(&format!("the model `{}`", request.model)))?;
         exchange.rule = Some(slot.0.clone());
         Ok(Self { exchange, broker, slot, request, buffer, attempts: 0 })
     }
@@ -113,7 +124,8 @@ impl<'a, 'b> Call<'a, 'b> {
             .into());
         }
         let routes = settings.routes_for(slot).filter(|(_, route)| route.api_mode.contains(&api));
-        let mut routes = self.broker.run.cooling.usable(routes.map(|(name, _)| name.clone()).collect()).into_iter().peekable();
+        let mut routes =
+            self.broker.run.cooling.usable(routes.map(|(name, _)| name.clone()).collect()).into_iter().peekable();
         while let Some(route) = routes.next() {
             if self.attempt(&route, routes.peek().is_some()).await? {
                 break;
@@ -130,21 +142,38 @@ impl<'a, 'b> Call<'a, 'b> {
         let mut response = match self.exchange.unless_stalled(route.timeout, sending).await {
             Ok(Ok(response)) => response,
             Ok(Err(error)) => {
-                let failure = Failure::transport(format_args!("the route `{name}` did not answer: {}", client::describe(&error)));
+                let failure =
+                    Failure::transport(format_args!("the route `{name}` did not answer: {}", client::describe(&error)));
                 // Once connected, the provider may have done the work.
-                self.settle(&hold, if error.is_connect() { Basis::Unbilled } else { Basis::Reservation }, None, route, Some(&failure.reason))?;
+                self.settle(
+                    &hold,
+                    if error.is_connect() { Basis::Unbilled } else { Basis::Reservation },
+                    None,
+                    route,
+                    Some(&failure.reason),
+                )?;
                 return if has_fallback { Ok(false) } else { Err(failure.into()) };
             }
             Err(failure) => {
                 self.settle(&hold, Basis::Reservation, None, route, Some(&failure.reason))?;
-                return if has_fallback && failure.status != Failure::ABANDONED { Ok(false) } else { Err(failure.into()) };
+                return if has_fallback && failure.status != Failure::ABANDONED {
+                    Ok(false)
+                } else {
+                    Err(failure.into())
+                };
             }
         };
 
         let status = response.status();
         let limit = (MAX_RESPONSE_BYTES, || Failure::oversize("the provider's answer is over 128MiB"));
         if !status.is_success() {
-            self.settle(&hold, Basis::Unbilled, None, route, Some(&format!("the provider answered {}", status.as_u16())))?;
+            self.settle(
+                &hold,
+                Basis::Unbilled,
+                None,
+                route,
+                Some(&format!("the provider answered {}", status.as_u16())),
+            )?;
             if let (StatusCode::UNAUTHORIZED, Some(credential)) = (status, &route.credential) {
                 self.broker.run.credentials.expire(&settings, credential).await;
             }
@@ -159,7 +188,10 @@ impl<'a, 'b> Call<'a, 'b> {
 
         self.request.forget_body();
         self.buffer = None;
-        let streams = response.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
+        let streams = response
+            .headers()
+            .get(header::CONTENT_TYPE)
+            .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
         if streams {
             // An event may be dropped, and a broken stream must not look whole.
             response.headers_mut().remove(header::CONTENT_LENGTH);
@@ -181,7 +213,10 @@ impl<'a, 'b> Call<'a, 'b> {
     }
 
     /// Waits until the attempt's worst case fits, under the settings of that moment, and records it.
-    async fn reserve(&mut self, name: &Name) -> Result<(Arc<Settings>, Hold, impl Future<Output = reqwest::Result<reqwest::Response>> + use<>), Stop> {
+    async fn reserve(
+        &mut self,
+        name: &Name,
+    ) -> Result<(Arc<Settings>, Hold, impl Future<Output = reqwest::Result<reqwest::Response>> + use<>), Stop> {
         let (broker, operation) = (self.broker, self.request.operation);
         let run = &broker.run;
         'afresh: loop {
@@ -192,7 +227,9 @@ impl<'a, 'b> Call<'a, 'b> {
             demand.is_new_call &= self.attempts == 0;
             let client = run.clients.get(&settings, &run.credentials).await.map_err(Failure::transport)?.routes;
             let credential = match &route.credential {
-                Some(credential) => Some(run.credentials.header(&settings, credential, bare_header(route)).await.map_err(Failure::denied)?),
+                Some(credential) => Some(
+                    run.credentials.header(&settings, credential, bare_header(route)).await.map_err(Failure::denied)?,
+                ),
                 None => None,
             };
 
@@ -204,7 +241,11 @@ impl<'a, 'b> Call<'a, 'b> {
                 match self.decide(&demand, settings.max_usd_per_day)? {
                     Decision::Granted { output_cap, reserved } => break (output_cap, reserved),
                     Decision::Exhausted(budget) => {
-                        return Err(Failure::denied(format_args!("the slot `{}` has no room for this call in {budget}", self.slot.0)).into());
+                        return Err(Failure::denied(format_args!(
+                            "the slot `{}` has no room for this call in {budget}",
+                            self.slot.0
+                        ))
+                        .into());
                     }
                     Decision::Wait => tokio::select! {
                         () = self.exchange.reply.cancelled() => return Err(Failure::abandoned().into()),
@@ -231,7 +272,10 @@ impl<'a, 'b> Call<'a, 'b> {
                 output_cap,
                 dropped_betas,
             }))?;
-            let request = client.post(operation.url(route, &self.exchange.head)).headers(headers).body(self.request.body_for(route, output_cap));
+            let request = client
+                .post(operation.url(route, &self.exchange.head))
+                .headers(headers)
+                .body(self.request.body_for(route, output_cap));
             let hold = Hold { exchange, reserved, daily: settings.max_usd_per_day.is_some() };
             return Ok((settings, hold, async { request.send().await }));
         }
@@ -246,16 +290,33 @@ impl<'a, 'b> Call<'a, 'b> {
     }
 
     /// `basis` holds unless the meter has a reported usage.
-    fn settle(&self, hold: &Hold, basis: Basis, meter: Option<&Meter>, route: &Route, failure: Option<&str>) -> io::Result<()> {
+    fn settle(
+        &self,
+        hold: &Hold,
+        basis: Basis,
+        meter: Option<&Meter>,
+        route: &Route,
+        failure: Option<&str>,
+    ) -> io::Result<()> {
         let Broker { run, host, sandbox, .. } = self.broker;
         let usage = meter.and_then(Meter::usage);
         let (basis, charged) = match (usage, basis) {
-            (Some(usage), _) => (Basis::Reported, Charge { tokens: usage.total(), usd: route.price.map(|price| price.of(&usage)) }),
+            (Some(usage), _) => {
+                (Basis::Reported, Charge { tokens: usage.total(), usd: route.price.map(|price| price.of(&usage)) })
+            }
             (None, Basis::Unbilled) => (basis, Charge { tokens: 0, usd: route.price.map(|_| Usd(0)) }),
             (None, _) => (basis, hold.reserved),
         };
-        let (model_served, failure) = (meter.and_then(|meter| meter.model.clone()), failure.map(|reason| self.exchange.fit_to_record(reason)));
-        host.record(Event::Settlement(Settlement { exchange: hold.exchange, charged, basis, usage, model_served, failure }))?;
+        let (model_served, failure) =
+            (meter.and_then(|meter| meter.model.clone()), failure.map(|reason| self.exchange.fit_to_record(reason)));
+        host.record(Event::Settlement(Settlement {
+            exchange: hold.exchange,
+            charged,
+            basis,
+            usage,
+            model_served,
+            failure,
+        }))?;
         if hold.daily {
             host.with_day(&mut |day| day.settle_usd(hold.reserved, charged))?;
         }
@@ -265,7 +326,7 @@ impl<'a, 'b> Call<'a, 'b> {
 }
 
 /// The header in which this route's provider expects a bare key.
-fn bare_header(route: &Route) -> Option<HeaderName> {
+pub(super) fn bare_header(route: &Route) -> Option<HeaderName> {
     match route.base_url.host_str()? {
         "api.anthropic.com" => Some(HeaderName::from_static("x-api-key")),
         host if host.ends_with(".openai.azure.com") => Some(HeaderName::from_static("api-key")),

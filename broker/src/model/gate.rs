@@ -19,7 +19,8 @@ fn listed(key: &str) -> &'static [&'static str] {
 
 fn any_matches(patterns: &[impl AsRef<str>], name: &str) -> bool {
     let patterns = || patterns.iter().map(AsRef::as_ref);
-    patterns().any(|pattern| pattern == name) || patterns().any(|pattern| pattern.contains('*') && matches_pattern(pattern, name))
+    patterns().any(|pattern| pattern == name)
+        || patterns().any(|pattern| pattern.contains('*') && matches_pattern(pattern, name))
 }
 
 pub fn admits_beta(admit: &[String], beta: &str) -> bool {
@@ -61,7 +62,9 @@ pub fn check(api: Api, request: &Map<String, Value>, admit: &[String]) -> Result
         let checked = match name.as_str() {
             // What the operator admits is admitted whole.
             _ if !fields.contains(&name.as_str()) => gate.require("field", name),
-            "service_tier" if !listed("tier").iter().any(|tier| value == tier) => gate.require("service tier", &text(value)),
+            "service_tier" if !listed("tier").iter().any(|tier| value == tier) => {
+                gate.require("service tier", &text(value))
+            }
             "modalities" if *value != Value::from(["text"]) => gate.require("modality", "audio"),
             _ => gate.member(name, value, None),
         };
@@ -98,14 +101,21 @@ impl Gate<'_> {
 
     fn object(&mut self, object: &Map<String, Value>) -> Result<(), Refused> {
         let kind = object.get("type").and_then(Value::as_str);
-        let is = |key: &str, expected: &str| object.get(key).is_some_and(|value| value == expected || value["type"] == expected);
+        let is = |key: &str, expected: &str| {
+            object.get(key).is_some_and(|value| value == expected || value["type"] == expected)
+        };
         match kind {
             // These two run at the provider unless they say otherwise.
             Some("shell") if !is("environment", "local") => return self.require("tool", "hosted_shell"),
             Some("tool_search") if !is("execution", "client") => return self.require("tool", "hosted_tool_search"),
             Some("image" | "image_url" | "input_image") => self.extras.images += 1,
             Some("document" | "file" | "input_file") => self.extras.documents += 1,
-            Some("base64") if object.get("media_type").and_then(Value::as_str).is_some_and(|media| media.starts_with("image/")) => {
+            Some("base64")
+                if object
+                    .get("media_type")
+                    .and_then(Value::as_str)
+                    .is_some_and(|media| media.starts_with("image/")) =>
+            {
                 self.extras.image_bytes += object.get("data").and_then(Value::as_str).map_or(0, str::len) as u64;
             }
             Some("url") => return self.require("source", "remote_urls"),
@@ -132,7 +142,9 @@ impl Gate<'_> {
             ("type", Value::String(kind)) if any_matches(self.types, kind) => Ok(()),
             ("type", other) => self.require("type", &text(other)),
             ("file_id" | "file_ids", _) => self.require("stored file", "file_id"),
-            (key, Value::String(url)) if key == "url" || key.ends_with("_url") || key == "file_data" => self.url(key, url),
+            (key, Value::String(url)) if key == "url" || key.ends_with("_url") || key == "file_data" => {
+                self.url(key, url)
+            }
             (key, _) => {
                 self.extras.has_tools |= key == "tools" || key == "functions";
                 self.extras.long_cache |= key == "ttl" || key == "prompt_cache_retention";

@@ -53,14 +53,27 @@ pub struct Meter {
 impl Meter {
     pub fn new(api: Api, streams: bool, hide_usage: bool) -> Self {
         let (pending, usage) = (BytesMut::new(), Value::Null);
-        Self { api, streams, hide_usage, pending, scanned: 0, searched: 0, usage, finished: false, closed: false, failed: false, model: None }
+        Self {
+            api,
+            streams,
+            hide_usage,
+            pending,
+            scanned: 0,
+            searched: 0,
+            usage,
+            finished: false,
+            closed: false,
+            failed: false,
+            model: None,
+        }
     }
 
     /// Call when the body has ended cleanly. Gives a last event that had no blank line after it.
     pub fn finish(&mut self) -> Result<Bytes, Failure> {
         let rest = self.pending.split().freeze();
         if !self.streams {
-            let answer = serde_json::from_slice(&rest).map_err(|_| Failure::transport("the provider's answer is not JSON"))?;
+            let answer =
+                serde_json::from_slice(&rest).map_err(|_| Failure::transport("the provider's answer is not JSON"))?;
             self.note(answer);
             self.finished = true;
             return Ok(Bytes::new());
@@ -77,13 +90,20 @@ impl Meter {
         let usage = Some(&self.usage).filter(|_| (self.finished || self.closed) && !self.failed)?;
         let count = |pointer: &str| usage.pointer(pointer).and_then(Value::as_u64);
         let some = |pointer: &str| count(pointer).unwrap_or(0);
-        let (input, output) = if matches!(self.api, Api::Responses | Api::AnthropicMessages) { ("input", "output") } else { ("prompt", "completion") };
+        let (input, output) = if matches!(self.api, Api::Responses | Api::AnthropicMessages) {
+            ("input", "output")
+        } else {
+            ("prompt", "completion")
+        };
         let all_input = count(&format!("/{input}_tokens"))?;
         let all_output = count(&format!("/{output}_tokens")).or((self.api == Api::Embeddings).then_some(0))?;
 
         // Anthropic counts cached tokens beside the input, and OpenAI within it.
         if self.api == Api::AnthropicMessages {
-            let (reasoning, long) = (some("/output_tokens_details/thinking_tokens").min(all_output), some("/cache_creation/ephemeral_1h_input_tokens"));
+            let (reasoning, long) = (
+                some("/output_tokens_details/thinking_tokens").min(all_output),
+                some("/cache_creation/ephemeral_1h_input_tokens"),
+            );
             return Some(Tokens {
                 input: all_input,
                 cached_input: some("/cache_read_input_tokens"),
@@ -121,7 +141,8 @@ impl Meter {
             }
             _ => {}
         }
-        let message: Message = serde_json::from_slice(&data).map_err(|_| Failure::transport("the provider sent a broken event"))?;
+        let message: Message =
+            serde_json::from_slice(&data).map_err(|_| Failure::transport("the provider sent a broken event"))?;
         let only_usage = message.usage.is_some() && message.choices.as_ref().is_some_and(Vec::is_empty);
         self.note(message);
         Ok(!(only_usage && self.hide_usage))
@@ -130,7 +151,8 @@ impl Meter {
     fn note(&mut self, message: Message) {
         let kind = message.kind.as_deref().unwrap_or_default();
         self.failed |= kind == "error" || message.error.is_some();
-        self.closed |= self.failed || ["message_stop", "response.completed", "response.incomplete", "response.failed"].contains(&kind);
+        self.closed |= self.failed
+            || ["message_stop", "response.completed", "response.incomplete", "response.failed"].contains(&kind);
         self.finished |= message.choices.iter().flatten().any(|choice| choice.finish_reason.is_some());
         self.model = message.model.filter(|model| !model.is_empty()).map(|model| clip(&model)).or(self.model.take());
         // Anthropic's deltas are cumulative, and leave out what has not changed.

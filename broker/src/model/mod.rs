@@ -6,12 +6,14 @@ mod call;
 mod gate;
 mod meter;
 mod price;
+mod probe;
 mod request;
 
 pub use api::Api;
 pub(crate) use api::{Operation, is_provider};
 pub(crate) use call::{Cooling, serve};
 pub use price::Price;
+pub use probe::probe;
 
 pub const POLICY: &str = include_str!("../../../policies/models.policy");
 pub const MAX_REQUEST_BYTES: usize = 32 << 20;

@@ -17,7 +17,8 @@ pub struct Price {
 
 /// The cost of some counts at their rates for a million, rounded up.
 pub(super) fn cost(items: &[(u64, u64)]) -> u64 {
-    let total = items.iter().fold(0, |total: u128, (count, rate)| total.saturating_add(u128::from(*count) * u128::from(*rate)));
+    let total =
+        items.iter().fold(0, |total: u128, (count, rate)| total.saturating_add(u128::from(*count) * u128::from(*rate)));
     total.div_ceil(1_000_000).try_into().unwrap_or(u64::MAX)
 }
 
@@ -52,6 +53,9 @@ impl Price {
     /// The dearest rates at which a request's input and output can be billed.
     pub(super) fn worst_rates(&self, long_cache: bool) -> (u64, u64) {
         let long = if long_cache { self.cache_write_1h() } else { 0 };
-        (self.input_per_mtok.0.max(self.cached_input()).max(self.cache_write()).max(long), self.output_per_mtok.0.max(self.reasoning()))
+        (
+            self.input_per_mtok.0.max(self.cached_input()).max(self.cache_write()).max(long),
+            self.output_per_mtok.0.max(self.reasoning()),
+        )
     }
 }

@@ -54,11 +54,18 @@ impl ModelRequest {
         })?;
         let must = |field: &str, be: &str| Failure::malformed(format_args!("`{field}` must be {be}"));
         let given = |field: &str| body.get(field).filter(|value| !value.is_null());
-        let count = |field| given(field).map(|value| value.as_u64().filter(|count| *count > 0).ok_or_else(|| must(field, "a whole number above zero")));
+        let count = |field| {
+            given(field).map(|value| {
+                value.as_u64().filter(|count| *count > 0).ok_or_else(|| must(field, "a whole number above zero"))
+            })
+        };
 
         let model = clip(given("model").and_then(Value::as_str).ok_or_else(|| must("model", "the name of a slot"))?);
-        let streams = given("stream").map(|value| value.as_bool().ok_or_else(|| must("stream", "true or false"))).transpose()?;
-        if matches!(operation.api, Api::ChatCompletions | Api::AnthropicMessages) && !given("messages").is_some_and(Value::is_array) {
+        let streams =
+            given("stream").map(|value| value.as_bool().ok_or_else(|| must("stream", "true or false"))).transpose()?;
+        if matches!(operation.api, Api::ChatCompletions | Api::AnthropicMessages)
+            && !given("messages").is_some_and(Value::is_array)
+        {
             return Err(must("messages", "a list"));
         }
         if given("stream_options").is_some_and(|options| !options.is_object()) {
@@ -81,7 +88,17 @@ impl ModelRequest {
             let asked = &mut body.entry("stream_options").or_insert(Value::Null)["include_usage"];
             hide_usage = std::mem::replace(asked, true.into()) != true;
         }
-        Ok(Self { operation, model, output_cap, hide_usage, cap_field, thinking_budget, choices, bytes: bytes.len() as u64, body })
+        Ok(Self {
+            operation,
+            model,
+            output_cap,
+            hide_usage,
+            cap_field,
+            thinking_budget,
+            choices,
+            bytes: bytes.len() as u64,
+            body,
+        })
     }
 
     /// Passes the request through the gate for this route, and gives its worst case there.
@@ -93,7 +110,11 @@ impl ModelRequest {
             ))
         })?;
         let asked = self.output_cap.unwrap_or(route.max_output_tokens.map_or(DEFAULT_OUTPUT_CAP, Into::into));
-        let output_cap = if self.operation.has_output() { asked.min(route.max_output_tokens.map_or(u64::MAX, Into::into)) } else { 0 };
+        let output_cap = if self.operation.has_output() {
+            asked.min(route.max_output_tokens.map_or(u64::MAX, Into::into))
+        } else {
+            0
+        };
         let least = LEAST_USEFUL_OUTPUT + self.thinking_budget.map_or(0, |_| LEAST_THINKING_BUDGET);
         let input_tokens = self.bytes.saturating_sub(extras.image_bytes)
             + TEMPLATE_TOKENS
@@ -116,7 +137,9 @@ impl ModelRequest {
         if let [first, ..] = cap_fields(self.operation) {
             cap_fields(self.operation).iter().for_each(|field| drop(self.body.shift_remove(*field)));
             let field = match self.operation.api {
-                Api::ChatCompletions => route.output_cap_field.map(CapField::as_str).or(self.cap_field).unwrap_or(usual_cap_field(route)),
+                Api::ChatCompletions => {
+                    route.output_cap_field.map(CapField::as_str).or(self.cap_field).unwrap_or(usual_cap_field(route))
+                }
                 _ => first,
             };
             self.body.insert(field.into(), output_cap.into());
@@ -124,7 +147,8 @@ impl ModelRequest {
         // Anthropic wants the thinking budget below the cap.
         if let Some(budget) = self.thinking_budget.filter(|_| self.operation.has_output()) {
             let lowered = self.output_cap > Some(output_cap) && budget >= output_cap;
-            self.body["thinking"]["budget_tokens"] = if lowered { (output_cap / 2).max(LEAST_THINKING_BUDGET) } else { budget }.into();
+            self.body["thinking"]["budget_tokens"] =
+                if lowered { (output_cap / 2).max(LEAST_THINKING_BUDGET) } else { budget }.into();
         }
         let mut bytes = Vec::with_capacity(self.bytes as usize + 256);
         serde_json::to_writer(&mut bytes, &self.body).expect("it was parsed from JSON");
@@ -168,9 +192,14 @@ pub fn headers_for(api: Api, head: &RequestHead, route: &Route) -> (HeaderMap, V
     }
     for name in ["anthropic-beta", "openai-beta"] {
         let values = head.headers.iter().filter(|(found, _)| found.eq_ignore_ascii_case(name));
-        let betas = values.filter_map(|(_, value)| str::from_utf8(value).ok()).flat_map(|value| value.split(',')).map(str::trim);
+        let betas = values
+            .filter_map(|(_, value)| str::from_utf8(value).ok())
+            .flat_map(|value| value.split(','))
+            .map(str::trim);
         let is_word = |beta: &str| beta.chars().all(|c| c.is_ascii_alphanumeric() || "-_=.".contains(c));
-        let (kept, unknown): (Vec<_>, Vec<_>) = betas.filter(|beta| !beta.is_empty()).partition(|beta| is_word(beta) && gate::admits_beta(&route.admit, beta));
+        let (kept, unknown): (Vec<_>, Vec<_>) = betas
+            .filter(|beta| !beta.is_empty())
+            .partition(|beta| is_word(beta) && gate::admits_beta(&route.admit, beta));
         dropped.extend(unknown.into_iter().take(32).map(clip));
         if let (false, Ok(value)) = (kept.is_empty(), HeaderValue::try_from(kept.join(","))) {
             headers.insert(HeaderName::from_static(name), value);

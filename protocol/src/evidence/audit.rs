@@ -70,7 +70,8 @@ impl Audit {
                 if !approved && !launched.authority.is_empty() {
                     return Err(Misfit::Unapproved);
                 }
-                self.sandboxes.insert(name.clone(), Sandbox { authority: launched.authority.clone(), ..Sandbox::default() });
+                self.sandboxes
+                    .insert(name.clone(), Sandbox { authority: launched.authority.clone(), ..Sandbox::default() });
             }
             (event, Some(name)) => return self.check_in_sandbox(name, event, started.budget_usd),
             _ => return Err(Misfit::Order),
@@ -97,7 +98,8 @@ impl Audit {
             }
             Event::Upload(upload) if self.open.contains_key(&upload.exchange) => {}
             Event::Attempt(attempt) => {
-                let Some(Open { slot: Some(slot), reserved: reserved @ None, .. }) = self.open.get_mut(&attempt.exchange)
+                let Some(Open { slot: Some(slot), reserved: reserved @ None, .. }) =
+                    self.open.get_mut(&attempt.exchange)
                 else {
                     return Err(Misfit::Order);
                 };

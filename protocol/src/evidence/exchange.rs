@@ -112,7 +112,8 @@ pub struct Tokens {
 
 impl Tokens {
     pub fn total(&self) -> u64 {
-        let counts = [self.input, self.cached_input, self.cache_write, self.cache_write_1h, self.output, self.reasoning];
+        let counts =
+            [self.input, self.cached_input, self.cache_write, self.cache_write_1h, self.output, self.reasoning];
         counts.into_iter().fold(0, u64::saturating_add)
     }
 }

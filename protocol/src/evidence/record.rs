@@ -37,10 +37,15 @@ pub enum Event {
     Response(Response),
     /// The program's structured result, as JSON.
     Result(Blob),
-    Log { stream: LogStream, content: Blob },
+    Log {
+        stream: LogStream,
+        content: Blob,
+    },
     Output(Output),
     /// A link, socket or device among the outputs.
-    Skipped { path: String },
+    Skipped {
+        path: String,
+    },
     /// What the worker measured.
     Exited(Usage),
     Ended(Ending),
@@ -147,7 +152,7 @@ keywords!(Source, "a source" {
     Reported = "reported",
 });
 
-keywords!(Enforcement, "a kind of enforcement" { Kernel = "kernel", Sampled = "sampled", Host = "host" });
+keywords!(Enforcement, "a kind of enforcement" { Kernel = "kernel", Sampled = "sampled" });
 
 keywords!(LogStream, "a stream" { Stdin = "stdin", Stdout = "stdout", Stderr = "stderr" });
 

@@ -99,10 +99,12 @@ pub fn open(seal: &[u8], trusted: &[VerifyingKey]) -> Result<(Claim, VerifyingKe
     }
     let Envelope { payload_type, payload, signatures: [signed] } = serde_json::from_slice(seal).map_err(malformed)?;
     let payload = BASE64_STANDARD.decode(payload).map_err(malformed)?;
-    let signature = Signature::from_slice(&BASE64_STANDARD.decode(signed.sig).map_err(malformed)?).map_err(malformed)?;
+    let signature =
+        Signature::from_slice(&BASE64_STANDARD.decode(signed.sig).map_err(malformed)?).map_err(malformed)?;
     let message = signed_bytes(&payload_type, &payload);
     // The key id is not signed, so it must agree with the key but never vouches for it.
-    let made_it = |key: &&VerifyingKey| key_id(key).hex() == signed.keyid && key.verify_strict(&message, &signature).is_ok();
+    let made_it =
+        |key: &&VerifyingKey| key_id(key).hex() == signed.keyid && key.verify_strict(&message, &signature).is_ok();
     let key = trusted.iter().find(made_it).ok_or(SealError::Untrusted)?;
     let statement: Statement<Claim> = serde_json::from_slice(&payload).map_err(|_| SealError::Unknown)?;
     let kinds = (payload_type.as_str(), statement.kind.as_str(), statement.predicate_type.as_str());

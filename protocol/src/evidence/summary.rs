@@ -20,13 +20,15 @@ pub struct Summary {
     pub usage: Option<Usage>,
     pub hosts: BTreeMap<String, Traffic>,
     pub models: BTreeMap<Name, Spend>,
+    /// The same spending, by the model that each route named.
+    pub by_model: BTreeMap<String, Spend>,
     pub denied: u64,
     pub denials: Vec<Denials>,
     pub logs: BTreeMap<LogStream, Blob>,
     pub outputs: Vec<Output>,
     pub skipped: Vec<String>,
     pub result: Option<Blob>,
-    open: HashMap<u64, (Request, Option<Charge>)>,
+    open: HashMap<u64, (Request, Option<Attempt>)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -85,11 +87,7 @@ impl Summary {
             Event::Launched(launched) => self.launched = Some(*launched),
             Event::Request(request) => self.on_request(request),
             Event::Attempt(attempt) => self.on_attempt(attempt),
-            Event::Settlement(settlement) => {
-                if let Some((Request { rule: Some(slot), .. }, reserved)) = self.open.get_mut(&settlement.exchange) {
-                    self.models.entry(slot.clone()).or_default().settle(reserved.take().unwrap_or_default(), &settlement);
-                }
-            }
+            Event::Settlement(settlement) => self.on_settlement(&settlement),
             Event::Response(response) => self.on_response(response),
             Event::Result(result) => self.result = Some(result),
             Event::Log { stream, content } => drop(self.logs.insert(stream, content)),
@@ -101,25 +99,48 @@ impl Summary {
         }
     }
 
+    pub fn duration(&self) -> Option<std::time::Duration> {
+        self.ended.as_ref()?.0.duration_since(self.started.as_ref()?.0).try_into().ok()
+    }
+
+    pub fn total_spend(&self) -> Spend {
+        let mut total = Spend::default();
+        self.models.values().for_each(|spend| total.add(Charge { tokens: spend.tokens, usd: spend.usd }));
+        total
+    }
+
     fn on_request(&mut self, request: Request) {
         match (request.allowed, request.kind, &request.rule) {
             (true, Kind::Http, _) => self.hosts.entry(request.host.clone()).or_default().requests += 1,
-            (true, Kind::Model, Some(slot)) if request.is_metered() => self.models.entry(slot.clone()).or_default().calls += 1,
+            (true, Kind::Model, Some(slot)) if request.is_metered() => {
+                self.models.entry(slot.clone()).or_default().calls += 1
+            }
             _ => {}
         }
         self.open.insert(request.exchange, (request, None));
     }
 
     fn on_attempt(&mut self, attempt: Attempt) {
-        if let Some((Request { rule: Some(slot), .. }, reserved)) = self.open.get_mut(&attempt.exchange) {
-            *reserved = Some(attempt.reserved);
+        if let Some((Request { rule: Some(slot), .. }, latest)) = self.open.get_mut(&attempt.exchange) {
             self.models.entry(slot.clone()).or_default().reserve(attempt.reserved);
-            self.hosts.entry(attempt.host).or_default().requests += 1;
+            self.by_model.entry(attempt.model.clone()).or_default().reserve(attempt.reserved);
+            self.hosts.entry(attempt.host.clone()).or_default().requests += 1;
+            *latest = Some(attempt);
+        }
+    }
+
+    fn on_settlement(&mut self, settlement: &Settlement) {
+        if let Some((Request { rule: Some(slot), .. }, Some(attempt))) = self.open.get(&settlement.exchange) {
+            self.models.entry(slot.clone()).or_default().settle(attempt.reserved, settlement);
+            self.by_model.entry(attempt.model.clone()).or_default().settle(attempt.reserved, settlement);
         }
     }
 
     fn on_response(&mut self, response: Response) {
-        let Some((request, _)) = self.open.remove(&response.exchange) else { return };
+        let Some((request, attempt)) = self.open.remove(&response.exchange) else { return };
+        let host = attempt
+            .map(|attempt| attempt.host)
+            .or_else(|| (request.kind == Kind::Http && request.allowed).then(|| request.host.clone()));
         if response.outcome == Outcome::Denied {
             self.denied += 1;
             let reason = response.reason.unwrap_or_default();
@@ -129,7 +150,7 @@ impl Summary {
                 let request = format!("{} {}{}", request.method, request.host, request.path);
                 self.denials.push(Denials { request, reason, count: 1 });
             }
-        } else if let (Kind::Http, Some(traffic)) = (request.kind, self.hosts.get_mut(&request.host)) {
+        } else if let Some(traffic) = host.and_then(|host| self.hosts.get_mut(&host)) {
             traffic.failed += u64::from(response.outcome != Outcome::Ok);
             traffic.bytes_received = traffic.bytes_received.saturating_add(response.body.bytes);
         }
@@ -178,13 +199,21 @@ pub struct Exchanges(pub BTreeMap<u64, Exchange>);
 impl Exchanges {
     pub fn add(&mut self, record: &Record) {
         match &record.event {
-            Event::Request(request) => drop(self.0.insert(request.exchange, Exchange::new(record.time, request.clone()))),
+            Event::Request(request) => {
+                drop(self.0.insert(request.exchange, Exchange::new(record.time, request.clone())))
+            }
             Event::Upload(upload) => self.update(upload.exchange, |exchange| {
                 (exchange.request_body, exchange.request_hash) = (Some(upload.body), upload.request_hash);
             }),
-            Event::Attempt(attempt) => self.update(attempt.exchange, |exchange| exchange.attempts.push(attempt.clone())),
-            Event::Settlement(settled) => self.update(settled.exchange, |exchange| exchange.settlements.push(settled.clone())),
-            Event::Response(response) => self.update(response.exchange, |exchange| exchange.close(record.time, response)),
+            Event::Attempt(attempt) => {
+                self.update(attempt.exchange, |exchange| exchange.attempts.push(attempt.clone()))
+            }
+            Event::Settlement(settled) => {
+                self.update(settled.exchange, |exchange| exchange.settlements.push(settled.clone()))
+            }
+            Event::Response(response) => {
+                self.update(response.exchange, |exchange| exchange.close(record.time, response))
+            }
             _ => {}
         }
     }

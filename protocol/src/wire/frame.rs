@@ -17,17 +17,34 @@ const DATA: u8 = 1;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Frame {
     Control(Control),
-    Open { stream: StreamId, opening: Opening },
-    Reply { stream: StreamId, head: ResponseHead },
+    Open {
+        stream: StreamId,
+        opening: Opening,
+    },
+    Reply {
+        stream: StreamId,
+        head: ResponseHead,
+    },
     /// The sender has no more to say. With an error, what it said is incomplete.
-    End { stream: StreamId, error: Option<String> },
+    End {
+        stream: StreamId,
+        error: Option<String>,
+    },
     /// The receiver has room for this many more bytes.
-    Credit { stream: StreamId, bytes: u32 },
+    Credit {
+        stream: StreamId,
+        bytes: u32,
+    },
     /// The receiver has stopped reading.
-    Cancel { stream: StreamId },
+    Cancel {
+        stream: StreamId,
+    },
     /// Raw bytes, under a tag of their own.
     #[serde(skip)]
-    Data { stream: StreamId, bytes: Bytes },
+    Data {
+        stream: StreamId,
+        bytes: Bytes,
+    },
 }
 
 /// A way in which the peer broke the protocol.
@@ -49,6 +66,8 @@ pub enum Violation {
     TooManyStreams,
     #[error("stream {0} went past its flow-control window")]
     Window(StreamId),
+    #[error("{0} was left incomplete")]
+    Incomplete(&'static str),
     #[error("an output's name is unsafe or repeated: {0}")]
     OutputName(String),
 }

@@ -142,9 +142,14 @@ pub enum Opening {
     Stdio,
     Stderr,
     Request(RequestHead),
-    Output { path: String, executable: bool },
+    Output {
+        path: String,
+        executable: bool,
+    },
     /// Something in the outputs that is not a regular file, and so stays behind.
-    Skipped { path: String },
+    Skipped {
+        path: String,
+    },
 }
 
 pub const MAX_HEAD_BYTES: usize = 64 << 10;
@@ -171,6 +176,13 @@ impl RequestHead {
     pub fn bytes(&self) -> usize {
         let headers: usize = self.headers.iter().map(|(name, value)| name.len() + value.len() + 32).sum();
         self.method.len() + self.authority.len() + self.target.len() + headers
+    }
+
+    /// Whether an HTTP parser could have produced it. Its stored form depends on there being no line breaks.
+    pub fn is_well_formed(&self) -> bool {
+        let lines = [&self.method, &self.authority, &self.target].map(String::as_bytes).into_iter();
+        let mut parts = lines.chain(self.headers.iter().flat_map(|(name, value)| [name.as_bytes(), value]));
+        self.bytes() <= MAX_HEAD_BYTES && parts.all(|part| !part.iter().any(|byte| b"\r\n\0".contains(byte)))
     }
 
     pub fn path(&self) -> &str {

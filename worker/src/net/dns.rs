@@ -22,7 +22,12 @@ fn answer(query: &[u8]) -> Option<Vec<u8>> {
     let mut reply = Packet::new_reply(query.id());
     reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE | PacketFlag::AUTHORITATIVE_ANSWER);
     if question.qtype == QTYPE::TYPE(TYPE::A) {
-        reply.answers.push(ResourceRecord::new(question.qname.clone(), CLASS::IN, 3600, RData::A(Ipv4Addr::LOCALHOST.into())));
+        reply.answers.push(ResourceRecord::new(
+            question.qname.clone(),
+            CLASS::IN,
+            3600,
+            RData::A(Ipv4Addr::LOCALHOST.into()),
+        ));
     }
     reply.questions.push(question);
     reply.build_bytes_vec_compressed().ok()

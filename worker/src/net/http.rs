@@ -23,13 +23,27 @@ pub async fn serve(socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     let _ = match http2 {
         true => {
             let mut builder = http2::Builder::new(TokioExecutor::new());
-            builder.auto_date_header(false).max_header_list_size(MAX_HEAD_BYTES as u32).serve_connection(socket, service).await
+            builder
+                .auto_date_header(false)
+                .max_header_list_size(MAX_HEAD_BYTES as u32)
+                .serve_connection(socket, service)
+                .await
         }
-        false => http1::Builder::new().auto_date_header(false).max_buf_size(2 * MAX_HEAD_BYTES).serve_connection(socket, service).await,
+        false => {
+            http1::Builder::new()
+                .auto_date_header(false)
+                .max_buf_size(2 * MAX_HEAD_BYTES)
+                .serve_connection(socket, service)
+                .await
+        }
     };
 }
 
-async fn forward(request: Request<hyper::body::Incoming>, tls: bool, link: Handle) -> Result<Response<Streamed>, Aborted> {
+async fn forward(
+    request: Request<hyper::body::Incoming>,
+    tls: bool,
+    link: Handle,
+) -> Result<Response<Streamed>, Aborted> {
     let (parts, body) = request.into_parts();
     let host = parts.headers.get(HOST).map(|host| String::from_utf8_lossy(host.as_bytes()));
     let headers = parts.headers.iter().filter(|(name, _)| *name != HOST);

@@ -76,7 +76,10 @@ impl Authority {
         let chain = vec![parameters.signed_by(&key, &self.issuer)?.der().clone()];
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
         #[allow(deprecated, reason = "this TLS never leaves loopback, so it needs no post-quantum key exchange")]
-        let mut config = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into()).with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(chain, key)?;
+        let mut config = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, key)?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
         config.send_tls13_tickets = 0;
         if hosts.len() == MAX_CACHED_HOSTS {

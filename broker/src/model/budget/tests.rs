@@ -5,20 +5,41 @@ use super::*;
 const RATES: (u64, u64) = (3_000_000_000, 15_000_000_000);
 
 fn demand(input_tokens: u64, output_cap: u64) -> Demand {
-    Demand { is_new_call: true, input_tokens, output_cap, least_output_cap: output_cap.min(16), choices: 1, rates: Some(RATES) }
+    Demand {
+        is_new_call: true,
+        input_tokens,
+        output_cap,
+        least_output_cap: output_cap.min(16),
+        choices: 1,
+        rates: Some(RATES),
+    }
 }
 
 #[derive(Clone, Debug)]
 enum Step {
-    Call { slot: usize, input: u64, cap: u64, choices: u64 },
+    Call {
+        slot: usize,
+        input: u64,
+        cap: u64,
+        choices: u64,
+    },
     /// 0 is a failure that costs nothing, and 100 a cancellation that keeps the reservation.
-    End { which: usize, percent_used: u64 },
+    End {
+        which: usize,
+        percent_used: u64,
+    },
 }
 
 fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
-        (0..2_usize, 1..3000_u64, 1..20_000_u64, 1..4_u64).prop_map(|(slot, input, cap, choices)| Step::Call { slot, input, cap, choices }),
-        (any::<usize>(), prop_oneof![Just(0), Just(100), 0..100_u64]).prop_map(|(which, percent_used)| Step::End { which, percent_used }),
+        (0..2_usize, 1..3000_u64, 1..20_000_u64, 1..4_u64).prop_map(|(slot, input, cap, choices)| Step::Call {
+            slot,
+            input,
+            cap,
+            choices
+        }),
+        (any::<usize>(), prop_oneof![Just(0), Just(100), 0..100_u64])
+            .prop_map(|(which, percent_used)| Step::End { which, percent_used }),
     ]
 }
 

@@ -1,0 +1,109 @@
+//! `logs` and `outputs`.
+
+use std::{
+    fs::File,
+    io::{self, Read, Seek, SeekFrom, Write},
+    os::fd::AsFd,
+    path::PathBuf,
+    time::Duration,
+};
+
+use clap::Args;
+use openchia::{
+    Result,
+    home::if_present,
+    run::deliver,
+    store::{StoredRun, blobs::Blobs, live::is_live},
+};
+use openchia_protocol::{evidence::LogStream, units::Size};
+use serde_json::json;
+
+use super::{
+    Exit, Shell, console,
+    print::{self, Table},
+};
+
+#[derive(Args)]
+pub struct Logs {
+    /// A run's id, the start of one, or `last`
+    #[arg(default_value = "last")]
+    run: String,
+    /// Keep printing until the run ends
+    #[arg(long, short, conflicts_with = "json")]
+    follow: bool,
+}
+
+#[derive(Args)]
+pub struct Outputs {
+    /// A run's id, the start of one, or `last`
+    #[arg(default_value = "last")]
+    run: String,
+    /// Copy them here; {run} stands for the run's id
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+}
+
+/// What a stream has beyond `offset`: from its own file while it is open, and from the blobs afterwards.
+fn unread(run: &StoredRun, stream: LogStream, offset: u64, is_over: bool) -> Result<Box<dyn Read>> {
+    if let Some(mut file) = if_present(File::open(run.folder.join(stream.as_str())))? {
+        file.seek(SeekFrom::Start(offset))?;
+        return Ok(Box::new(file));
+    }
+    let Some(blob) = is_over.then(|| run.summary()).transpose()?.and_then(|summary| summary.logs.get(&stream).copied())
+    else {
+        return Ok(Box::new(io::empty()));
+    };
+    let mut content = Blobs::of_run(&run.folder)?.open(blob)?;
+    io::copy(&mut (&mut content).take(offset), &mut io::sink())?;
+    Ok(Box::new(content))
+}
+
+impl Logs {
+    pub fn run(self, shell: &Shell) -> Exit {
+        let run = StoredRun::find(&shell.home, &self.run)?;
+        if shell.json {
+            let text = |stream| -> Result<String> {
+                let mut bytes = Vec::new();
+                unread(&run, stream, 0, true)?.read_to_end(&mut bytes)?;
+                Ok(String::from_utf8_lossy(&bytes).into())
+            };
+            return print::json(
+                &json!({"run": run.id, "stdout": text(LogStream::Stdout)?, "stderr": text(LogStream::Stderr)?}),
+            );
+        }
+        let mut streams = [
+            (LogStream::Stdout, console::writer(io::stdout().as_fd())?, 0),
+            (LogStream::Stderr, console::writer(io::stderr().as_fd())?, 0),
+        ];
+        loop {
+            let is_last_pass = !self.follow || !is_live(&shell.home, &run.id)?;
+            for (stream, writer, offset) in &mut streams {
+                let mut content =
+                    io::BufReader::with_capacity(128 << 10, unread(&run, *stream, *offset, is_last_pass)?);
+                match io::copy(&mut content, writer).and_then(|copied| writer.flush().map(|()| copied)) {
+                    Ok(copied) => *offset += copied,
+                    Err(error) => return print::unless_closed(Err(error)),
+                }
+            }
+            if is_last_pass {
+                return Ok(0);
+            }
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    }
+}
+
+impl Outputs {
+    pub fn run(self, shell: &Shell) -> Exit {
+        let run = StoredRun::find(&shell.home, &self.run)?;
+        let outputs = run.summary()?.outputs;
+        if let Some(pattern) = &self.out {
+            deliver::deliver(&run.id, &outputs, &Blobs::of_run(&run.folder)?, &deliver::folder_for(pattern, &run.id))?;
+        }
+        let mut table = Table::default();
+        outputs.iter().for_each(|output| {
+            table.row([output.content.digest.short(), Size(output.content.bytes).approximate(), output.path.clone()])
+        });
+        if shell.json { print::json(&outputs) } else { print::text(table.render()) }
+    }
+}

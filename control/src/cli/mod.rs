@@ -1,0 +1,146 @@
+//! The commands, and what all of them share.
+
+mod console;
+mod evidence;
+mod init;
+mod logs;
+mod machine;
+mod packages;
+mod print;
+mod proof;
+mod providers;
+mod receipt;
+mod run;
+mod search;
+
+use std::io;
+
+use clap::{Parser, Subcommand};
+use openchia::{Result, config::Config, home::Home, store::recovery, terminal::escape_lines};
+use openchia_protocol::evidence::Ending;
+
+/// Runs agent code with no network and no secrets, and signs what it did.
+///
+/// OPENCHIA_HOME, if set, holds config.yaml, the key and the store.
+#[derive(Parser)]
+#[command(name = "openchia", version, max_term_width = 110)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Report as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Build, admit and run a package, and seal its evidence
+    Run(run::Run),
+    /// Run one command, in a writable folder that holds only the files named
+    Exec(run::Exec),
+    /// Start a package, or with --config the operator's config
+    Init(init::Init),
+    /// Copy a folder into the store, and print its id
+    Build(packages::Named),
+    /// Show what a package may do
+    Show(packages::Named),
+    /// Grant a package's authority, for this one digest
+    Approve(packages::Approve),
+    /// Withdraw an approval, from live runs too
+    Revoke(packages::Named),
+    /// List runs, newest first
+    Runs(search::Runs),
+    /// Count runs, failures, denials and spend
+    Stats(search::Stats),
+    /// Print what a run wrote to stdout and stderr
+    Logs(logs::Logs),
+    /// List a run's output files, or copy them out
+    Outputs(logs::Outputs),
+    /// Review a run
+    Evidence(evidence::Review),
+    /// Cancel a run: ask, wait, then kill
+    Stop(run::Stop),
+    /// Check a run or a bundle, offline
+    Verify(proof::Verify),
+    /// Print the public key as PEM
+    Key(proof::Key),
+    /// Try each executor, and check the config, credentials and store
+    Doctor(machine::Doctor),
+    /// List the model routes, and test them
+    Models(machine::Models),
+    /// Print shell completions
+    Completions(machine::Completions),
+    /// Print the manual page
+    Man(machine::Man),
+}
+
+/// What a command starts from.
+pub struct Shell {
+    home: Home,
+    config: Config,
+    json: bool,
+}
+
+/// The process's exit code.
+type Exit = Result<u8>;
+
+pub fn main() -> u8 {
+    // A run's caller must be able to tell our failures from the program's.
+    let runs_a_program = std::env::args_os()
+        .skip(1)
+        .find(|word| word != "--json")
+        .is_some_and(|word| ["run", "exec", "replay", "resume"].iter().any(|name| word == *name));
+    let failure = |usual| if runs_a_program { Ending::OUR_FAILURE } else { usual };
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { failure(2) } else { 0 };
+        }
+    };
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().expect("the kernel gives an event queue");
+    let outcome = runtime.block_on(dispatch(cli));
+    std::mem::forget(runtime);
+    outcome.unwrap_or_else(|error| {
+        let next = error.next_step.map(|step| format!("  next: {}\n", escape_lines(&step))).unwrap_or_default();
+        let _ = io::Write::write_all(
+            &mut io::stderr(),
+            format!("openchia: {}\n{next}", escape_lines(&error.cause)).as_bytes(),
+        );
+        failure(1)
+    })
+}
+
+async fn dispatch(Cli { command, json }: Cli) -> Exit {
+    let home = Home::locate()?;
+    let config = match &command {
+        Command::Completions(arguments) => return arguments.print(),
+        Command::Man(arguments) => return arguments.print(),
+        Command::Init(arguments) => return arguments.run(&home, json),
+        // It reports a bad config itself.
+        Command::Doctor(_) => Config::load(&home).unwrap_or_default(),
+        _ => Config::load(&home)?,
+    };
+    recovery::recover(&home, &config).await?;
+    let shell = &Shell { home, config, json };
+    match command {
+        Command::Run(arguments) => arguments.run(shell).await,
+        Command::Exec(arguments) => arguments.run(shell).await,
+        Command::Build(arguments) => arguments.build(shell).await,
+        Command::Show(arguments) => arguments.show(shell).await,
+        Command::Approve(arguments) => arguments.run(shell).await,
+        Command::Revoke(arguments) => arguments.revoke(shell).await,
+        Command::Runs(arguments) => arguments.run(shell),
+        Command::Stats(arguments) => arguments.run(shell),
+        Command::Logs(arguments) => arguments.run(shell),
+        Command::Outputs(arguments) => arguments.run(shell),
+        Command::Evidence(arguments) => arguments.run(shell),
+        Command::Stop(arguments) => arguments.run(shell).await,
+        Command::Verify(arguments) => arguments.run(shell),
+        Command::Key(arguments) => arguments.run(shell).await,
+        Command::Doctor(arguments) => arguments.run(shell).await,
+        Command::Models(arguments) => arguments.run(shell).await,
+        Command::Completions(_) | Command::Man(_) | Command::Init(_) => unreachable!("they returned above"),
+    }
+}

@@ -1,0 +1,177 @@
+//! `run`, `exec` and `stop`.
+
+use std::{
+    ffi::{OsStr, OsString},
+    os::unix::ffi::OsStrExt,
+    path::PathBuf,
+};
+
+use clap::{
+    Args,
+    builder::{OsStringValueParser, TypedValueParser},
+};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use openchia::{
+    Error, Fault, Result,
+    launch::{DEFAULT_IMAGE, choice::Choice},
+    package::{Admitted, Package, admit},
+    run::{self, Request, deliver},
+    store::{StoredRun, blobs::Blobs, live, recovery},
+};
+use openchia_protocol::{limits::SomeLimits, text::Name, units::Usd};
+
+use super::{Exit, Shell, console::console, packages, print, receipt};
+
+#[derive(Args)]
+pub struct Run {
+    /// A folder with an openchia.yaml, a package's id, or the start of one
+    #[arg(default_value = ".")]
+    package: PathBuf,
+    #[command(flatten)]
+    inputs: Inputs,
+    #[command(flatten)]
+    launch: Launch,
+    /// The most that the run's model calls may cost, in US dollars
+    #[arg(long, value_name = "USD")]
+    budget: Option<Usd>,
+    /// Added to the package's command
+    #[arg(last = true)]
+    args: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Exec {
+    #[command(flatten)]
+    inputs: Inputs,
+    /// Copy a file or folder into the working folder
+    #[arg(long = "file", value_name = "PATH")]
+    files: Vec<PathBuf>,
+    /// Set memory, cpus, processes, time, scratch or output
+    #[arg(long = "limit", value_name = "KEY=VALUE")]
+    limits: Vec<String>,
+    #[command(flatten)]
+    launch: Launch,
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Args)]
+struct Inputs {
+    /// Show a file or folder read-only at /inputs/NAME
+    #[arg(long = "input", value_name = "NAME=PATH", value_parser = OsStringValueParser::new().try_map(input))]
+    named: Vec<(Name, PathBuf)>,
+}
+
+#[derive(Args)]
+pub struct Launch {
+    /// Copy the outputs here; {run} stands for the run's id
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// auto, systemd, native or container
+    #[arg(long, env = "OPENCHIA_RUN_EXECUTOR", default_value = "auto")]
+    executor: Choice,
+    /// Print no receipt unless something went wrong
+    #[arg(long, short)]
+    quiet: bool,
+}
+
+#[derive(Args)]
+pub struct Stop {
+    /// A run's id, the start of one, or `last`
+    run: String,
+}
+
+fn input(text: OsString) -> Result<(Name, PathBuf), String> {
+    let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=');
+    let (name, path) = parts.next().zip(parts.next()).ok_or("write it as NAME=PATH, such as data=./data.csv")?;
+    let path = PathBuf::from(OsStr::from_bytes(path));
+    // Most shells leave a `~` after `=` alone.
+    let path = path
+        .strip_prefix("~")
+        .ok()
+        .zip(std::env::home_dir())
+        .map_or_else(|| path.clone(), |(rest, home)| home.join(rest));
+    Ok((String::from_utf8_lossy(name).parse().map_err(|error| format!("{error}"))?, path))
+}
+
+pub fn default_image() -> String {
+    std::env::var("OPENCHIA_CONTAINER_IMAGE")
+        .ok()
+        .filter(|image| !image.is_empty())
+        .unwrap_or_else(|| DEFAULT_IMAGE.into())
+}
+
+impl Run {
+    pub async fn run(self, shell: &Shell) -> Exit {
+        let package = Package::find(&shell.home, &shell.config, &self.package).await?;
+        let admitted = admit_or_ask(shell, package, !self.args.is_empty(), self.budget).await?;
+        let command = admitted.package.manifest.command.iter().map(Into::into).chain(self.args).collect();
+        let request =
+            Request { inputs: self.inputs.named, budget: self.budget, ..self.launch.request(admitted, command) };
+        self.launch.run(shell, request).await
+    }
+}
+
+impl Exec {
+    pub async fn run(self, shell: &Shell) -> Exit {
+        let mut limits = SomeLimits::default();
+        for limit in &self.limits {
+            let unpaired =
+                || Error::input(format_args!("`{limit}` is not KEY=VALUE")).next("write it like --limit memory=512MiB");
+            let (key, value) = limit.split_once('=').ok_or_else(unpaired)?;
+            key.trim().parse().and_then(|ceiling| limits.set(ceiling, value.trim())).map_err(Error::input)?;
+        }
+        let package = Package::for_command(&shell.home, &shell.config, &self.command, &self.files, limits)?;
+        let admitted = admit_or_ask(shell, package, false, None).await?;
+        self.launch
+            .run(shell, Request { inputs: self.inputs.named, ..self.launch.request(admitted, self.command) })
+            .await
+    }
+}
+
+pub async fn admit_or_ask(shell: &Shell, package: Package, has_args: bool, budget: Option<Usd>) -> Result<Admitted> {
+    match admit(&shell.home, &shell.config, package.clone(), has_args, budget) {
+        Err(error) if error.fault == Fault::Approval && packages::review(shell, &package).await? => {
+            admit(&shell.home, &shell.config, package, has_args, budget)
+        }
+        other => other,
+    }
+}
+
+impl Launch {
+    pub fn request(&self, admitted: Admitted, command: Vec<OsString>) -> Request {
+        Request::new(admitted, command, self.executor, &default_image())
+    }
+
+    pub async fn run(&self, shell: &Shell, request: Request) -> Exit {
+        self.out.as_deref().map(deliver::check_folder).transpose()?;
+        // Each open exchange holds a socket and may hold a file.
+        let _ = getrlimit(Resource::RLIMIT_NOFILE)
+            .and_then(|(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(10_240)), hard));
+        let sealed = run::run(&shell.home, &shell.config, request, console(self.quiet)?).await?;
+
+        let folder = self.out.as_deref().map(|pattern| deliver::folder_for(pattern, &sealed.run.id));
+        let deliver = |folder: &PathBuf| {
+            deliver::deliver(&sealed.run.id, &sealed.summary.outputs, &Blobs::of_run(&sealed.run.folder)?, folder)
+        };
+        let delivered = folder.as_ref().map(deliver).transpose();
+        receipt::print(shell, &sealed, folder.as_deref().filter(|_| delivered.is_ok()), self.quiet);
+        delivered.map(|_| sealed.ending.exit_code)
+    }
+}
+
+impl Stop {
+    pub async fn run(self, shell: &Shell) -> Exit {
+        let run = StoredRun::find(&shell.home, &self.run)?;
+        let was_live = live::stop(&shell.home, &run.id).await?;
+        recovery::recover(&shell.home, &shell.config).await?;
+        let status = run.summary()?.ended.map(|(_, ending)| ending.status);
+        let said = format!(
+            "run {} {}: {}",
+            run.id,
+            if was_live { "has ended" } else { "had already ended" },
+            print::list(status)
+        );
+        print::either(shell.json, &serde_json::json!({"run": run.id, "stopped": was_live, "status": status}), said)
+    }
+}

@@ -1,0 +1,136 @@
+//! The worker as PID 1 of a Docker or Podman container, on this machine or another.
+
+mod builder;
+mod engine;
+mod image;
+mod spec;
+mod volumes;
+
+use std::{
+    io,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use bollard::{container::LogOutput, query_parameters::AttachContainerOptionsBuilder};
+use engine::Engine;
+use futures_util::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture};
+use image::Image;
+use openchia_protocol::{
+    Digest,
+    evidence::{Runtime, Source},
+    limits::Limits,
+    wire::{Confinement, Exceeded, Link, Side},
+};
+use tokio_util::io::StreamReader;
+
+use super::{Death, Inspection, Order, Sandbox, Started};
+use crate::{Result, config::Config, lock};
+
+pub const DEFAULT_IMAGE: &str = "python:3.14-slim";
+pub const WORKER_FILE: &str = "/.openchia/worker/openchia-worker";
+
+struct Container {
+    engine: Engine,
+    name: String,
+    image: Image,
+    limits: Limits,
+    last_words: Arc<Mutex<Vec<u8>>>,
+}
+
+/// The digest to pin a reference to, pulling the image if need be.
+pub async fn image_digest(config: &Config, reference: &str) -> Result<Digest> {
+    Ok(Image::find(&Engine::discover().await?, config, reference, None).await?.digest)
+}
+
+pub async fn remove_leftover(engine: &str, name: &str) -> Result<()> {
+    Engine::connect(engine).await?.remove(name).await
+}
+
+pub async fn start(order: &Order<'_>) -> Result<Started> {
+    let engine = Engine::discover().await?;
+    let reference = order.image.map_or(order.default_image, |lock| &lock.reference);
+    let image = Image::find(&engine, order.config, reference, order.image.map(|lock| lock.digest)).await?;
+    let worker = builder::worker_for(&engine, order).await?;
+    let mounts = volumes::provide(&engine, order, &image, &worker).await?;
+
+    let name = format!("openchia-{}", order.name);
+    engine.create(order, &name, spec::create(&engine, &image, &order.limits, mounts)).await?;
+    let container = Container { engine, name, image, limits: order.limits, last_words: Arc::default() };
+    let link = match container.attach_and_start().await {
+        Ok(link) => link,
+        Err(error) => return Box::new(container).remove().await.and(Err(error)),
+    };
+    Ok(Started {
+        link,
+        worker: worker.digest,
+        runtime: Runtime::Image { reference: reference.into(), digest: container.image.digest },
+        env: container.image.env.clone(),
+        host_paths: Vec::new(),
+        is_remote: true,
+        sandbox: Box::new(container),
+    })
+}
+
+impl Container {
+    /// In this order, so that not a byte is missed.
+    async fn attach_and_start(&self) -> Result<Link> {
+        let Self { engine, name, .. } = self;
+        let options = AttachContainerOptionsBuilder::new().stream(true).stdin(true).stdout(true).stderr(true).build();
+        let attached =
+            engine.api.attach_container(name, Some(options)).await.map_err(engine.failed("attach to the container"))?;
+        engine.api.start_container(name, None).await.map_err(engine.failed("start the container"))?;
+        let last_words = self.last_words.clone();
+        let frames = attached.output.map_err(io::Error::other).map_ok(move |piece| match piece {
+            LogOutput::StdOut { message } => message,
+            other => {
+                let mut words = lock(&last_words);
+                let room = 1024_usize.saturating_sub(words.len());
+                words.extend(other.into_bytes().iter().take(room));
+                bytes::Bytes::new()
+            }
+        });
+        Ok(Link::new(Side::Host, StreamReader::new(frames), attached.input))
+    }
+}
+
+impl Sandbox for Container {
+    fn inspect<'a>(&'a mut self, reported: &'a Confinement) -> BoxFuture<'a, Result<Inspection>> {
+        async {
+            let shown = self
+                .engine
+                .api
+                .inspect_container(&self.name, None)
+                .await
+                .map_err(self.engine.failed("inspect the container"))?;
+            let mut found = spec::check(shown, &self.image, &self.limits, reported)?;
+            found.note(Source::Inspected, "engine", &self.engine);
+            Ok(found)
+        }
+        .boxed()
+    }
+
+    fn cause_of_death(&mut self) -> BoxFuture<'_, Death> {
+        async {
+            // The stream ends a moment before the engine knows why.
+            let _ =
+                tokio::time::timeout(Duration::from_secs(3), self.engine.api.wait_container(&self.name, None).next())
+                    .await;
+            let state =
+                tokio::time::timeout(engine::PATIENCE, self.engine.api.inspect_container(&self.name, None)).await;
+            let words = String::from_utf8_lossy(&lock(&self.last_words)).into_owned();
+            match state.ok().and_then(|shown| shown.ok()?.state) {
+                Some(state) if state.oom_killed == Some(true) => Death::Ceiling(Exceeded::Memory),
+                Some(state) => Death::Other(
+                    format!("its container exited with {}. {words}", state.exit_code.unwrap_or(-1)).trim().into(),
+                ),
+                None => Death::Other(format!("the engine, {}, stopped answering or lost the container", self.engine)),
+            }
+        }
+        .boxed()
+    }
+
+    fn remove(self: Box<Self>) -> BoxFuture<'static, Result<()>> {
+        async move { self.engine.remove(&self.name).await }.boxed()
+    }
+}

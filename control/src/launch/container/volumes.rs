@@ -1,0 +1,163 @@
+//! Puts the worker and the snapshots in volumes named by digest, each filled once.
+//!
+//! A bind mount would fail under SELinux, Docker Desktop or a remote engine.
+
+use std::{
+    io::{self, BufWriter, Write},
+    path::{Path, PathBuf},
+};
+
+use bollard::{
+    models::{ContainerCreateBody, HostConfig, Mount, MountType, MountVolumeOptions, VolumeCreateRequest},
+    query_parameters::UploadToContainerOptionsBuilder,
+};
+use futures_util::{TryStreamExt, future::try_join_all};
+use openchia_protocol::{Digest, layout};
+use tokio_util::io::{ReaderStream, SyncIoBridge};
+
+use super::{
+    WORKER_FILE,
+    engine::{Engine, has_status},
+    image::Image,
+};
+use crate::{
+    OnFile, Result,
+    home::{open_log, random_id},
+    launch::{Order, worker::Worker},
+};
+
+/// Tells a volume from an earlier one of the same name, which may have been removed and made again empty.
+const INCARNATION: &str = "openchia.incarnation";
+
+struct Volume {
+    name: String,
+    source: PathBuf,
+    target: String,
+}
+
+impl Volume {
+    fn mount(&self, target: String, read_only: bool) -> Mount {
+        Mount {
+            typ: Some(MountType::VOLUME),
+            source: Some(self.name.clone()),
+            target: Some(target),
+            read_only: Some(read_only),
+            // The engine would fill an empty volume with the image's files at that path.
+            volume_options: Some(MountVolumeOptions { no_copy: Some(true), ..MountVolumeOptions::default() }),
+            ..Mount::default()
+        }
+    }
+}
+
+pub async fn provide(engine: &Engine, order: &Order<'_>, image: &Image, worker: &Worker) -> Result<Vec<Mount>> {
+    let home = order.home.id()?;
+    let volume = |digest: Digest, source: &Path, target| Volume {
+        name: format!("openchia-{home}-{}", digest.hex()),
+        source: source.into(),
+        target,
+    };
+    let folder_of = |file: &Path| file.parent().expect("it is a file").to_owned();
+    let mut volumes =
+        vec![volume(worker.digest, &folder_of(&worker.file), folder_of(WORKER_FILE.as_ref()).display().to_string())];
+    volumes.extend(order.snapshots.iter().map(|snapshot| {
+        let target = if snapshot.single_file {
+            snapshot.at.replacen(layout::INPUTS, layout::FILE_INPUTS, 1)
+        } else {
+            snapshot.at.clone()
+        };
+        volume(snapshot.digest, snapshot.source.as_ref(), target)
+    }));
+
+    let states = try_join_all(volumes.iter().map(|volume| is_filled(engine, order, volume))).await?;
+    let missing: Vec<_> = volumes.iter().zip(states).filter(|(_, filled)| !filled).map(|(volume, _)| volume).collect();
+    if !missing.is_empty() {
+        fill(engine, order, image, missing).await?;
+    }
+    Ok(volumes.iter().map(|volume| volume.mount(volume.target.clone(), true)).collect())
+}
+
+fn receipt(order: &Order<'_>, incarnation: &str) -> PathBuf {
+    order.home.cache("volumes").join(Digest::of(incarnation).short())
+}
+
+async fn is_filled(engine: &Engine, order: &Order<'_>, volume: &Volume) -> Result<bool> {
+    match engine.api.inspect_volume(&volume.name).await {
+        Err(error) if has_status(&error, 404) => Ok(false),
+        found => Ok(found
+            .map_err(engine.failed("look for a volume"))?
+            .labels
+            .get(INCARNATION)
+            .is_some_and(|it| receipt(order, it).exists())),
+    }
+}
+
+/// Goes through a container that never starts: only a container can be uploaded to.
+async fn fill(engine: &Engine, order: &Order<'_>, image: &Image, mut volumes: Vec<&Volume>) -> Result<()> {
+    // In one order, so that two runs cannot each wait for the other's lock.
+    volumes.sort_by_key(|volume| &volume.name);
+    volumes.dedup_by_key(|volume| &volume.name);
+    let mut claimed = Vec::new();
+    for volume in volumes {
+        let path = order.home.cache("volumes").join(format!("{}.lock", volume.name));
+        let file = open_log(&path).on("write", &path)?;
+        let lock = tokio::task::spawn_blocking(move || file.lock().map(|()| file))
+            .await
+            .map_err(io::Error::from)?
+            .on("lock", &path)?;
+        if !is_filled(engine, order, volume).await? {
+            // A half-filled one from a crash goes first.
+            let _ =
+                engine.api.remove_volume(&volume.name, None::<bollard::query_parameters::RemoveVolumeOptions>).await;
+            let labels = [(INCARNATION.into(), random_id()), ("openchia.home".into(), order.home.id()?)];
+            let request = VolumeCreateRequest {
+                name: Some(volume.name.clone()),
+                labels: Some(labels.into()),
+                ..VolumeCreateRequest::default()
+            };
+            let made = engine.api.create_volume(request).await.map_err(engine.failed("create a volume"))?;
+            claimed.push((volume, made.labels.get(INCARNATION).cloned().unwrap_or_default(), lock));
+        }
+    }
+    if claimed.is_empty() {
+        return Ok(());
+    }
+
+    let (helper, place) =
+        (format!("openchia-{}-fill", order.name), |volume: &Volume| format!("/.openchia/{}", volume.name));
+    let mounts = claimed.iter().map(|(volume, ..)| volume.mount(place(volume), false)).collect();
+    let host_config = HostConfig { mounts: Some(mounts), network_mode: Some("none".into()), ..HostConfig::default() };
+    let body = ContainerCreateBody {
+        image: Some(image.id.clone()),
+        entrypoint: Some(vec!["/.openchia/never-started".into()]),
+        host_config: Some(host_config),
+        ..ContainerCreateBody::default()
+    };
+    engine.create(order, &helper, body).await?;
+    let uploads = async {
+        for (volume, incarnation, _) in &claimed {
+            upload(engine, &helper, &place(volume), volume.source.clone()).await?;
+            open_log(&receipt(order, incarnation))?;
+        }
+        Ok(())
+    };
+    let uploaded: Result<()> = uploads.await;
+    uploaded.and(engine.remove(&helper).await)
+}
+
+/// Streams the folder as a tar, which never is in memory whole.
+async fn upload(engine: &Engine, container: &str, place: &str, folder: PathBuf) -> Result<()> {
+    const BUFFER_BYTES: usize = 256 << 10;
+    let (reader, writer) = tokio::io::duplex(BUFFER_BYTES);
+    let (writer, source) = (SyncIoBridge::new(writer), folder.clone());
+    let packing = tokio::task::spawn_blocking(move || {
+        let mut archive = tar::Builder::new(BufWriter::with_capacity(BUFFER_BYTES, writer));
+        archive.follow_symlinks(false);
+        archive.sparse(false);
+        archive.mode(tar::HeaderMode::Deterministic);
+        archive.append_dir_all("", source).and_then(|()| archive.into_inner()?.flush())
+    });
+    let body = bollard::body_try_stream(ReaderStream::with_capacity(reader, BUFFER_BYTES).into_stream());
+    let options = UploadToContainerOptionsBuilder::new().path(place).build();
+    engine.api.upload_to_container(container, Some(options), body).await.map_err(engine.failed("fill a volume"))?;
+    packing.await.map_err(io::Error::from)?.on("read", folder)
+}

@@ -1,0 +1,70 @@
+//! The worker as a plain child process, so that a bare machine needs no set-up.
+
+use std::time::Duration;
+
+use futures_util::{FutureExt, future::BoxFuture};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use openchia_protocol::{limits::Limits, wire::Confinement};
+use tokio::{
+    process::{Child, Command},
+    time::timeout,
+};
+
+use super::{LastWords, WorkerEnds, inspect};
+use crate::{
+    Error, Result,
+    launch::{Death, Inspection, Order, Sandbox, Started, worker::Worker},
+};
+
+struct Native {
+    keeper: Child,
+    last_words: LastWords,
+    limits: Limits,
+}
+
+pub fn obstacle() -> Option<Error> {
+    None
+}
+
+pub fn start(order: &Order<'_>) -> Result<Started> {
+    let worker = Worker::for_this_machine(order.home, order.config)?;
+    let (link, last_words, WorkerEnds(input, output, errors)) = super::pipes()?;
+    let mut command = Command::new(&worker.file);
+    // In a group of its own, Ctrl-C reaches only the host, which then ends the run in order.
+    command.arg("native").env_clear().process_group(0).stdin(input).stdout(output).stderr(errors);
+    let keeper = command.spawn().map_err(|error| {
+        Error::machine(format_args!("cannot start {}: {error}", worker.file.display()))
+            .next("put OPENCHIA_HOME where programs may run")
+    })?;
+    super::started(order, &worker, link, Box::new(Native { keeper, last_words, limits: order.limits }))
+}
+
+impl Sandbox for Native {
+    fn inspect<'a>(&'a mut self, _: &'a Confinement) -> BoxFuture<'a, Result<Inspection>> {
+        async { inspect::sandbox(self.keeper.id().ok_or_else(|| Error::machine("the worker is gone"))?, &self.limits) }
+            .boxed()
+    }
+
+    fn cause_of_death(&mut self) -> BoxFuture<'_, Death> {
+        async {
+            let words = self.last_words.until_closed(Duration::from_secs(1)).await.filter(|words| !words.is_empty());
+            Death::Other(words.unwrap_or_else(|| "it was killed".into()))
+        }
+        .boxed()
+    }
+
+    fn remove(mut self: Box<Self>) -> BoxFuture<'static, Result<()>> {
+        // The keeper kills PID 1 and exits only when the namespace is empty.
+        let _ = self.keeper.id().map(|keeper| kill(Pid::from_raw(keeper as i32), Signal::SIGTERM));
+        async move {
+            if timeout(Duration::from_secs(10), self.keeper.wait()).await.is_err() {
+                self.keeper.kill().await?;
+            }
+            Ok(())
+        }
+        .boxed()
+    }
+}

@@ -1,0 +1,190 @@
+//! The worker as a transient service, whose cgroup lets the kernel hold the ceilings.
+
+use std::{env, fs, path::PathBuf, time::Duration};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use nix::unistd::geteuid;
+use openchia_protocol::{
+    evidence::Source::Inspected,
+    limits::{Ceiling, Limits},
+    wire::{Confinement, Exceeded},
+};
+use zbus::{Connection, Fd, OwnedVariant, Variant};
+
+use super::{LastWords, WorkerEnds, inspect};
+use crate::{
+    Error, Result,
+    launch::{Death, Inspection, Order, Sandbox, Started, facts::status_field, worker::Worker},
+};
+
+const SYSTEMD: &str = "org.freedesktop.systemd1";
+const PATIENCE: Duration = Duration::from_secs(10);
+/// The manager's own timer is a backstop for a host that hangs.
+const RUNTIME_SLACK: Duration = Duration::from_secs(60);
+
+struct Service {
+    bus: Connection,
+    unit: String,
+    last_words: LastWords,
+    limits: Limits,
+}
+
+/// The system's bus for root, and otherwise the user's, even where ssh, cron or sudo set no variable.
+fn bus_address() -> Result<String> {
+    let (variable, sockets) = match geteuid() {
+        uid if uid.is_root() => ("DBUS_SYSTEM_BUS_ADDRESS", vec![PathBuf::from("/run/dbus/system_bus_socket")]),
+        uid => {
+            let folders = env::var_os("XDG_RUNTIME_DIR")
+                .map(PathBuf::from)
+                .into_iter()
+                .chain([format!("/run/user/{uid}").into()]);
+            ("DBUS_SESSION_BUS_ADDRESS", folders.map(|folder| folder.join("bus")).collect())
+        }
+    };
+    // A session's own bus can be one that the manager is not on.
+    let socket = sockets.iter().find(|socket| socket.exists()).map(|socket| format!("unix:path={}", socket.display()));
+    socket.or_else(|| env::var(variable).ok()).ok_or_else(|| {
+        let step =
+            if geteuid().is_root() { "start systemd and D-Bus" } else { "log in, or run `loginctl enable-linger`" };
+        Error::machine(format_args!("there is no bus at {}", sockets[0].display())).next(step)
+    })
+}
+
+pub fn obstacle() -> Option<Error> {
+    bus_address().err()
+}
+
+fn refused(error: zbus::Error) -> Error {
+    Error::machine(format_args!("systemd did not do it: {error}"))
+        .next("check it with `systemctl status`, with --user unless you are root")
+}
+
+pub async fn start(order: &Order<'_>) -> Result<Started> {
+    let worker = Worker::for_this_machine(order.home, order.config)?;
+    let address = bus_address()?;
+    let connecting = zbus::connection::Builder::address(address.as_str()).method_timeout(PATIENCE).build();
+    let bus = tokio::time::timeout(PATIENCE, connecting)
+        .await
+        .map_err(|_| Error::machine("the bus does not answer"))?
+        .map_err(refused)?;
+    let (link, last_words, WorkerEnds(input, output, errors)) = super::pipes()?;
+
+    let (limits, program) = (order.limits, worker.file.display().to_string());
+    let properties: Vec<(&str, Variant)> = vec![
+        ("Description", format!("openchia sandbox {}", order.name).into()),
+        // The manager expands variables in arguments but not in the path, so the path is not among them.
+        ("ExecStart", vec![(program.as_str(), vec!["openchia-worker", "service"], false)].into()),
+        ("StandardInputFileDescriptor", Fd::from(input).into()),
+        ("StandardOutputFileDescriptor", Fd::from(output).into()),
+        ("StandardErrorFileDescriptor", Fd::from(errors).into()),
+        // The unit keeps its cause of death while we are connected, and is collected once we are not.
+        ("AddRef", true.into()),
+        ("CollectMode", "inactive-or-failed".into()),
+        ("MemoryMax", limits.memory.0.into()),
+        ("MemorySwapMax", 0_u64.into()),
+        ("CPUQuotaPerSecUSec", (u64::from(limits.cpus.get()) * 1_000_000).into()),
+        // The keeper and the worker count too.
+        ("TasksMax", (u64::from(limits.processes.get()) + 2).into()),
+        ("RuntimeMaxUSec", ((limits.time.0 + RUNTIME_SLACK).as_micros() as u64).into()),
+        ("TimeoutStopUSec", 5_000_000_u64.into()),
+        // The worker sees the kill in the cgroup's counters, and ends the run with its logs whole.
+        ("OOMPolicy", "continue".into()),
+        ("NoNewPrivileges", true.into()),
+        ("PrivateNetwork", true.into()),
+        ("ProtectSystem", "strict".into()),
+        // A user's manager can make namespaces only inside a user namespace.
+        ("PrivateUsers", (!geteuid().is_root()).into()),
+    ];
+    let service = Service { bus, unit: format!("openchia-{}.service", order.name), last_words, limits };
+    let no_units: Vec<(&str, Vec<(&str, Variant)>)> = Vec::new();
+    service.call("StartTransientUnit", &(&service.unit, "fail", properties, no_units)).await?;
+    super::started(order, &worker, link, Box::new(service))
+}
+
+impl Service {
+    async fn call(&self, method: &str, arguments: &(impl serde::Serialize + zbus::wire::DynamicType)) -> Result<()> {
+        let manager = Some("org.freedesktop.systemd1.Manager");
+        self.bus
+            .call_method(Some(SYSTEMD), "/org/freedesktop/systemd1", manager, method, arguments)
+            .await
+            .map(drop)
+            .map_err(refused)
+    }
+
+    async fn property<T: TryFrom<OwnedVariant>>(&self, name: &str) -> Result<T> {
+        let path = format!("/org/freedesktop/systemd1/unit/{}", self.unit.replace('-', "_2d").replace('.', "_2e"));
+        let (properties, arguments) =
+            (Some("org.freedesktop.DBus.Properties"), ("org.freedesktop.systemd1.Service", name));
+        let reply = self.bus.call_method(Some(SYSTEMD), path, properties, "Get", &arguments).await.map_err(refused)?;
+        let value: OwnedVariant = reply.body().deserialize().map_err(refused)?;
+        value.try_into().map_err(|_| Error::machine(format_args!("systemd's {name} has an unexpected type")))
+    }
+
+    /// A manager accepts every property, and may apply none of them.
+    fn read_back(&self, keeper: u32, found: &mut Inspection) -> Result<()> {
+        let applied = |holds| if holds { "applied" } else { "not applied; the worker's own stands" };
+        found.note(Inspected, "systemd_unit", &self.unit);
+        found.note(Inspected, "systemd_private_network", applied(inspect::has_own_namespace(keeper, "net")));
+        let is_strict = !inspect::writable_mounts(&inspect::read(keeper, "mountinfo")?).any(|mount| mount == "/");
+        found.note(Inspected, "systemd_strict_system", applied(is_strict));
+        found.note(
+            Inspected,
+            "systemd_no_new_privileges",
+            applied(status_field(&inspect::read(keeper, "status")?, "NoNewPrivs") == "1"),
+        );
+
+        let cgroups = inspect::read(keeper, "cgroup")?;
+        let folder =
+            cgroups.lines().find_map(|line| line.strip_prefix("0::")).filter(|path| path.ends_with(&self.unit));
+        let setting =
+            |name: &str| Some(fs::read_to_string(format!("/sys/fs/cgroup{}/{name}", folder?)).ok()?.trim().to_owned());
+        let within = |name, most: u64| {
+            setting(name).and_then(|value| value.parse::<u64>().ok()).is_some_and(|value| value <= most)
+        };
+        found.held_by_kernel(Ceiling::Memory, within("memory.max", self.limits.memory.0));
+        for name in ["memory.max", "memory.swap.max", "pids.max", "cpu.max"] {
+            found.note(Inspected, &format!("cgroup_{name}"), setting(name).unwrap_or_else(|| "not delegated".into()));
+        }
+        Ok(())
+    }
+}
+
+impl Sandbox for Service {
+    fn inspect<'a>(&'a mut self, _: &'a Confinement) -> BoxFuture<'a, Result<Inspection>> {
+        async {
+            let keeper = self.property("MainPID").await?;
+            let mut found = inspect::sandbox(keeper, &self.limits)?;
+            self.read_back(keeper, &mut found)?;
+            Ok(found)
+        }
+        .boxed()
+    }
+
+    fn cause_of_death(&mut self) -> BoxFuture<'_, Death> {
+        async {
+            let words = self.last_words.until_closed(Duration::from_secs(1)).await.unwrap_or_default();
+            let status: i32 = self.property("ExecMainStatus").await.unwrap_or_default();
+            match self.property::<String>("Result").await.as_deref() {
+                Ok("oom-kill") => Death::Ceiling(Exceeded::Memory),
+                Ok("timeout") => Death::Ceiling(Exceeded::Time),
+                Ok(result) => {
+                    Death::Other(format!("its unit ended with `{result}`, status {status}. {words}").trim().into())
+                }
+                Err(error) => Death::Other(error.to_string()),
+            }
+        }
+        .boxed()
+    }
+
+    fn remove(mut self: Box<Self>) -> BoxFuture<'static, Result<()>> {
+        async move {
+            // The pipe is closed by now, which ends a healthy worker without the manager's help.
+            if self.last_words.until_closed(Duration::from_millis(200)).await.is_none() {
+                self.call("StopUnit", &(&self.unit, "replace")).await?;
+                self.last_words.until_closed(PATIENCE).await;
+            }
+            Ok(())
+        }
+        .boxed()
+    }
+}

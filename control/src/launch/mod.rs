@@ -1,0 +1,100 @@
+//! Launchers start, inspect and stop a worker. Everything else about a run is written once, elsewhere.
+
+pub mod choice;
+mod container;
+mod facts;
+#[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
+mod kernel;
+pub mod worker;
+
+use std::ffi::OsString;
+
+pub use container::{DEFAULT_IMAGE, WORKER_FILE as WORKER_IN_CONTAINER, image_digest};
+pub use facts::Inspection;
+use futures_util::future::BoxFuture;
+use openchia_protocol::{
+    Digest,
+    evidence::{Executor, Runtime},
+    limits::Limits,
+    wire::{Confinement, Exceeded, Link, Snapshot},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{Result, config::Config, home::Home, package::ImageLock, runtime::HostRuntime, store::live::Marker};
+
+/// What a launcher is asked for.
+pub struct Order<'a> {
+    pub home: &'a Home,
+    pub config: &'a Config,
+    pub marker: &'a Marker,
+    /// Unique to this sandbox.
+    pub name: String,
+    pub limits: Limits,
+    pub snapshots: &'a [Snapshot],
+    pub image: Option<&'a ImageLock>,
+    pub default_image: &'a str,
+    /// Resolved whenever a launcher that uses the host's own files may be tried.
+    pub(crate) host_runtime: Option<&'a HostRuntime>,
+}
+
+/// A worker that has been started, and will say `hello`.
+pub struct Started {
+    pub link: Link,
+    pub sandbox: Box<dyn Sandbox>,
+    pub worker: Digest,
+    pub runtime: Runtime,
+    /// The runtime's own variables, such as `PATH`.
+    pub env: Vec<(String, OsString)>,
+    pub host_paths: Vec<OsString>,
+    /// The pipe can die without closing.
+    pub is_remote: bool,
+}
+
+pub trait Sandbox: Send {
+    /// Reads the facts from the kernel or the engine, and refuses if a protection is missing.
+    fn inspect<'a>(&'a mut self, reported: &'a Confinement) -> BoxFuture<'a, Result<Inspection>>;
+
+    /// Why the pipe closed early. Asked before [`Sandbox::remove`] takes the answer away.
+    fn cause_of_death(&mut self) -> BoxFuture<'_, Death>;
+
+    /// Completes when nothing of the sandbox is left.
+    fn remove(self: Box<Self>) -> BoxFuture<'static, Result<()>>;
+}
+
+pub enum Death {
+    Ceiling(Exceeded),
+    Other(String),
+}
+
+/// Something that outlives a killed host. A process or a unit does not: it ends with the pipe.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Leftover {
+    Container { engine: String, name: String },
+}
+
+impl Leftover {
+    pub async fn remove(&self) -> Result<()> {
+        match self {
+            Self::Container { engine, name } => container::remove_leftover(engine, name).await,
+        }
+    }
+}
+
+pub async fn start(executor: Executor, order: &Order<'_>) -> Result<Started> {
+    match executor {
+        Executor::Native => kernel::native::start(order),
+        Executor::Systemd => kernel::systemd::start(order).await,
+        Executor::Container => container::start(order).await,
+    }
+}
+
+/// Why a launcher cannot work here, if that is known without starting anything.
+pub fn obstacle(executor: Executor) -> Option<crate::Error> {
+    match executor {
+        Executor::Native => kernel::native::obstacle(),
+        Executor::Systemd => kernel::systemd::obstacle(),
+        Executor::Container => None,
+    }
+}

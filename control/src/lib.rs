@@ -1,0 +1,22 @@
+//! The host side of openchia: packages, admission, launchers, the run loop and the store.
+#![forbid(unsafe_code)]
+
+pub mod config;
+pub mod doctor;
+mod error;
+pub mod home;
+pub mod launch;
+pub mod package;
+pub mod run;
+mod runtime;
+pub mod store;
+pub mod terminal;
+mod yaml;
+
+pub use error::{Error, Fault, OnFile, Result};
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().expect("no holder panics")
+}

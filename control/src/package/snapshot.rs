@@ -1,0 +1,289 @@
+//! Copies files into the store under their digest. Only such copies enter a sandbox.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File, Metadata, OpenOptions, Permissions},
+    io::{self, Read, Write},
+    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink},
+    path::{Component, Path, PathBuf},
+};
+
+use openchia_protocol::{
+    Digest, Hasher,
+    evidence::Input,
+    layout,
+    text::Name,
+    tree::{Node, Tree, is_executable},
+    units::Size,
+};
+
+use super::{Digests, image_lock, walk};
+use crate::{
+    Error, Fault, OnFile, Result,
+    config::Config,
+    home::{Home, in_private_folder},
+    store::key,
+    terminal::Meter,
+};
+
+const MAX_ENTRIES: usize = 500_000;
+const MAX_BYTES: Size = Size(64 << 30);
+
+pub fn root(home: &Home) -> PathBuf {
+    home.data.join("snapshots/1")
+}
+
+pub fn folder(home: &Home, digest: Digest) -> PathBuf {
+    root(home).join(digest.hex())
+}
+
+/// Sets a copy aside that no longer matches its name, so that the next build makes it again.
+pub fn damaged(home: &Home, digest: Digest) -> Error {
+    let aside = home.cache(format!("damaged-{}", crate::home::random_id()));
+    let _ = in_private_folder(&aside, || fs::rename(folder(home, digest), &aside));
+    Error::new(
+        Fault::Storage,
+        format_args!("the stored copy of {digest} does not match that digest, and was moved to {}", aside.display()),
+    )
+    .next("run the command again from the source folder")
+}
+
+/// A worker found a mismatch, in the store's copy or in an engine's copy of that.
+pub fn discard_if_damaged(home: &Home, digest: Digest) -> Error {
+    // Without their receipts, an engine's volumes are filled again.
+    let _ = fs::remove_dir_all(home.cache("volumes"));
+    match Tree::scan(&folder(home, digest)) {
+        Ok(tree) if tree.digest() == digest => {
+            Error::new(Fault::Storage, format_args!("the sandbox's copy of {digest} does not match that digest"))
+                .next("run the command again")
+        }
+        _ => damaged(home, digest),
+    }
+}
+
+pub fn input(home: &Home, config: &Config, name: &Name, path: &Path) -> Result<Input> {
+    let metadata = fs::metadata(path).on(&format!("read the input `{name}` at"), path)?;
+    let mut draft = Draft::new(home, config, path);
+    if metadata.is_dir() {
+        draft.add_folder(path, Path::new(""), false)?;
+    } else {
+        draft.add(layout::SINGLE_FILE.into(), fs::canonicalize(path).unwrap_or(path.into()), metadata.clone())?;
+    }
+    let stored = draft.store()?;
+    let file = match stored.tree.0.values().next() {
+        Some(Node::File { digest, .. }) if !metadata.is_dir() => Some(*digest),
+        _ => None,
+    };
+    Ok(Input { name: name.clone(), snapshot: stored.digest, file, bytes: stored.bytes })
+}
+
+enum Origin {
+    Disk(PathBuf, Box<Metadata>),
+    Content(Vec<u8>),
+}
+
+pub struct Stored {
+    pub digest: Digest,
+    pub tree: Tree,
+    pub bytes: u64,
+}
+
+pub struct Draft<'a> {
+    home: &'a Home,
+    subject: &'a Path,
+    /// Folders and links. Files join when they have been hashed.
+    tree: Tree,
+    files: BTreeMap<PathBuf, Origin>,
+    bytes: u64,
+    /// The device and inode of each file that holds a credential or the signing key.
+    secrets: Vec<(u64, u64)>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(home: &'a Home, config: &Config, subject: &'a Path) -> Self {
+        let key_file = key::file(home);
+        let secrets =
+            config.broker.credential_files().chain([key_file.as_path()]).filter_map(|file| fs::metadata(file).ok());
+        let secrets = secrets.map(|secret| (secret.dev(), secret.ino())).collect();
+        Self { home, subject, tree: Tree::default(), files: BTreeMap::new(), bytes: 0, secrets }
+    }
+
+    pub fn add_package(&mut self, source: &Path) -> Result<()> {
+        self.add_folder(source, Path::new(""), true)?;
+        // Git keeps no empty folder, so a checkout elsewhere would get another id.
+        self.tree.0.retain(|_, node| *node != Node::Folder);
+        // The lock goes in even where `*.lock` is ignored.
+        let lock = source.join(image_lock::FILE_NAME);
+        match fs::symlink_metadata(&lock) {
+            Ok(metadata) => self.add(image_lock::FILE_NAME.into(), lock, metadata),
+            Err(_) => Ok(()),
+        }
+    }
+
+    /// Keeps a relative path as it was given, and only the last name of any other.
+    pub fn add_named(&mut self, path: &Path) -> Result<()> {
+        let metadata = fs::metadata(path).on("read", path)?;
+        let parts = || path.components().filter(|part| *part != Component::CurDir);
+        let name: PathBuf = match parts().all(|part| matches!(part, Component::Normal(_))) {
+            true => parts().collect(),
+            false => fs::canonicalize(path).on("read", path)?.file_name().unwrap_or_default().into(),
+        };
+        if self.files.contains_key(&name) {
+            return Err(Error::input(format_args!("two files would be named {}", name.display()))
+                .next("rename one, or pass it with --input"));
+        }
+        if metadata.is_dir() {
+            self.add_folder(path, &name, true)
+        } else {
+            self.add(name, fs::canonicalize(path).on("read", path)?, metadata)
+        }
+    }
+
+    pub fn add_content(&mut self, name: &str, content: Vec<u8>) {
+        self.tree.0.remove(Path::new(name));
+        self.files.insert(name.into(), Origin::Content(content));
+    }
+
+    fn add_folder(&mut self, source: &Path, under: &Path, as_package: bool) -> Result<()> {
+        let source = fs::canonicalize(source).on("read", source)?;
+        let store = fs::canonicalize(&self.home.data).ok();
+        for entry in walk::walk(&source, as_package, store.as_deref()) {
+            let unreadable = |error| Error::input(error).next("fix it, or list the path in .openchiaignore");
+            let entry = entry.map_err(unreadable)?;
+            // A bad pattern would let in what it was meant to keep out.
+            entry.error().map_or(Ok(()), |error| Err(unreadable(error.clone())))?;
+            let name: PathBuf = under
+                .join(entry.path().strip_prefix(&source).expect("the walk stays below its root"))
+                .components()
+                .collect();
+            if !name.as_os_str().is_empty() {
+                self.add(name, entry.path().into(), entry.metadata().map_err(unreadable)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, name: PathBuf, path: PathBuf, metadata: Metadata) -> Result<()> {
+        let refuse = |what| {
+            Err(Error::input(format_args!("{} {what}", path.display()))
+                .next("move it away, or list it in a package's .openchiaignore"))
+        };
+        if metadata.is_dir() {
+            self.tree.0.insert(name, Node::Folder);
+        } else if metadata.is_symlink() {
+            self.tree.0.insert(name, Node::Link { target: fs::read_link(&path).on("read", &path)? });
+        } else if !metadata.is_file() {
+            return refuse("is a device, socket or pipe, which cannot be copied into a sandbox");
+        } else if self.secrets.contains(&(metadata.dev(), metadata.ino())) {
+            return refuse("holds a credential or the signing key, which must not enter a sandbox");
+        } else {
+            self.bytes += metadata.len();
+            self.files.insert(name, Origin::Disk(path, metadata.into()));
+        }
+        if self.tree.0.len() + self.files.len() > MAX_ENTRIES || self.bytes > MAX_BYTES.0 {
+            Err(self.too_large())
+        } else {
+            Ok(())
+        }
+    }
+
+    fn too_large(&self) -> Error {
+        let mut tops = BTreeMap::<_, (u64, u64)>::new();
+        for (name, origin) in &self.files {
+            let top = tops.entry(name.iter().next().unwrap_or_default()).or_default();
+            *top = (top.0 + if let Origin::Disk(_, metadata) = origin { metadata.len() } else { 0 }, top.1 + 1);
+        }
+        let mut tops: Vec<_> = tops.into_iter().collect();
+        tops.sort_by_key(|(_, (bytes, files))| {
+            std::cmp::Reverse(if self.bytes > MAX_BYTES.0 { *bytes } else { *files })
+        });
+        let largest = tops.iter().take(3).map(|(name, (bytes, files))| {
+            format!("{} ({}, {files} files)", name.display(), Size(*bytes).approximate())
+        });
+        Error::input(format_args!("{} has more than {MAX_ENTRIES} entries or {MAX_BYTES}", self.subject.display()))
+            .next(format_args!("leave out the largest: {}", largest.collect::<Vec<_>>().join(", ")))
+    }
+
+    pub fn store(mut self) -> Result<Stored> {
+        let mut digests = Digests::new(self.home, self.subject);
+        let (mut meter, mut done) = (Meter::new(format!("reading {}", self.subject.display())), 0);
+        for (name, origin) in &self.files {
+            let node = match origin {
+                Origin::Content(content) => Node::File { digest: Digest::of(content), executable: false },
+                Origin::Disk(path, metadata) => {
+                    meter.show(done, self.bytes);
+                    done += metadata.len();
+                    Node::File { digest: digests.of(path, metadata)?, executable: is_executable(metadata) }
+                }
+            };
+            self.tree.0.insert(name.clone(), node);
+        }
+        drop(meter);
+        digests.save();
+        let parents: Vec<_> = self.tree.0.keys().filter_map(|name| name.parent()).map(Path::to_owned).collect();
+        for parent in parents.iter().flat_map(|parent| parent.ancestors()).filter(|parent| *parent != Path::new("")) {
+            if !self.tree.0.contains_key(parent) {
+                self.tree.0.insert(parent.into(), Node::Folder);
+            }
+        }
+        walk::check_links(&self.tree, self.subject)?;
+
+        let digest = self.tree.digest();
+        let place = folder(self.home, digest);
+        if !place.exists() {
+            let staging =
+                in_private_folder(&place, || tempfile::tempdir_in(root(self.home))).on("write to", root(self.home))?;
+            self.copy_to(staging.path())?;
+            // If a parallel build got there first, its copy is the same.
+            fs::rename(staging.path(), &place)
+                .or_else(|error| if place.exists() { Ok(()) } else { Err(error) })
+                .on("write", &place)?;
+        }
+        Ok(Stored { digest, tree: self.tree, bytes: self.bytes })
+    }
+
+    /// Modes are set outright: the sandbox's user must be able to read the copy under any umask.
+    fn copy_to(&self, staging: &Path) -> Result<()> {
+        let open = |folder: &Path| fs::set_permissions(folder, Permissions::from_mode(0o755));
+        open(staging).on("write", staging)?;
+        let (mut meter, mut done) = (Meter::new(format!("storing {}", self.subject.display())), 0);
+        let mut buffer = vec![0; 128 << 10];
+        for (name, node) in &self.tree.0 {
+            let copy = staging.join(name);
+            let (digest, executable) = match node {
+                Node::Folder => {
+                    fs::create_dir(&copy).and_then(|()| open(&copy)).on("write", &copy)?;
+                    continue;
+                }
+                Node::Link { target } => {
+                    symlink(target, &copy).on("write", &copy)?;
+                    continue;
+                }
+                Node::File { digest, executable } => (digest, executable),
+            };
+            let mut from: Box<dyn Read> = match &self.files[name] {
+                Origin::Content(content) => Box::new(&content[..]),
+                Origin::Disk(path, _) => Box::new(
+                    OpenOptions::new().read(true).custom_flags(nix::libc::O_NOFOLLOW).open(path).on("read", path)?,
+                ),
+            };
+            let mut hasher = Hasher::default();
+            let mut copy_file = || -> io::Result<()> {
+                let mut to = File::create_new(&copy)?;
+                while let length @ 1.. = from.read(&mut buffer)? {
+                    hasher.update(&buffer[..length]);
+                    to.write_all(&buffer[..length])?;
+                    done += length as u64;
+                    meter.show(done, self.bytes);
+                }
+                to.set_permissions(Permissions::from_mode(if *executable { 0o555 } else { 0o444 }))
+            };
+            copy_file().on("store", name)?;
+            if hasher.finish() != *digest {
+                return Err(Error::input(format_args!("{} changed while it was being copied", name.display()))
+                    .next("try again once it is still"));
+            }
+        }
+        Ok(())
+    }
+}

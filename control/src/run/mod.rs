@@ -1,0 +1,190 @@
+//! A run from its first record to its seal.
+
+mod context;
+mod day;
+pub mod deliver;
+mod handshake;
+mod plan;
+mod session;
+mod streams;
+
+use std::{
+    ffi::OsString,
+    io::{Read, Write},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use context::Context;
+use handshake::Failure;
+use openchia_broker::{Broker, Progress};
+use openchia_protocol::{
+    Digest,
+    evidence::{Ending, Event, Executor, FORMAT, MAIN_SANDBOX, Started, Status, Summary},
+    text::Name,
+    units::Usd,
+};
+use tokio::sync::watch;
+
+use crate::{
+    Error, OnFile, Result,
+    config::Config,
+    home::{Home, random_id, user_name},
+    launch::{self, choice::Choice},
+    package::{Admitted, snapshot},
+    runtime::HostRuntime,
+    store::{
+        StoredRun,
+        journal::Journal,
+        ledger::{Fact, Ledger},
+        live::{Marker, Note},
+    },
+};
+
+const POLICIES: Digest = Digest(*include_bytes!(concat!(env!("OUT_DIR"), "/policies.sha256")));
+
+pub struct Request {
+    pub admitted: Admitted,
+    /// The whole command line.
+    pub command: Vec<OsString>,
+    pub inputs: Vec<(Name, PathBuf)>,
+    pub executor: Choice,
+    pub default_image: String,
+    pub budget: Option<Usd>,
+}
+
+impl Request {
+    pub fn new(admitted: Admitted, command: Vec<OsString>, executor: Choice, default_image: &str) -> Self {
+        Self { admitted, command, inputs: Vec::new(), executor, default_image: default_image.into(), budget: None }
+    }
+}
+
+/// Whoever is attending the run.
+pub struct Console {
+    pub stdin: Option<Box<dyn Read + Send>>,
+    pub stdout: Box<dyn Write + Send>,
+    pub stderr: Box<dyn Write + Send>,
+    /// A person is watching stdout, so output should not wait in buffers.
+    pub is_watched: bool,
+    pub progress: Box<dyn Fn(Progress) + Send + Sync>,
+    /// How many times they have asked to stop. The second time does not wait.
+    pub stops: watch::Receiver<u32>,
+}
+
+impl Console {
+    pub fn unattended() -> Self {
+        let (stdout, stderr) = (Box::new(std::io::sink()), Box::new(std::io::sink()));
+        Self { stdin: None, stdout, stderr, is_watched: false, progress: Box::new(drop), stops: watch::channel(0).1 }
+    }
+}
+
+pub struct Sealed {
+    pub run: StoredRun,
+    pub ending: Ending,
+    pub summary: Summary,
+    /// Why no sandbox could be started, if none was.
+    pub refusal: Option<Error>,
+}
+
+/// An error means that nothing was started, or that the evidence could not be sealed.
+pub async fn run(home: &Home, config: &Config, request: Request, mut console: Console) -> Result<Sealed> {
+    let Request { admitted, command, .. } = &request;
+    let package = &admitted.package;
+    let candidates = request.executor.candidates(home, config, package.image.is_some())?;
+    let uses_host = candidates.to_try.iter().any(|executor| *executor != Executor::Container);
+    let host_runtime = uses_host.then(|| HostRuntime::resolve(home, config, package, &command[0])).transpose()?;
+    let inputs = snapshot_inputs(home, config, &request.inputs)?;
+    let shared = Arc::new(openchia_broker::Run::new(request.budget));
+    for name in config.broker.credentials_for(&admitted.authority) {
+        let unavailable =
+            |error| Error::input(error).next(format_args!("it is set up in {}", home.config_file.display()));
+        shared.credentials.check(&config.broker, name).await.map_err(unavailable)?;
+    }
+    if !admitted.authority.is_empty() {
+        config.broker.egress.extra_roots().map_err(Error::input)?;
+    }
+    let ledger = Ledger::open(home, config).await?;
+
+    let run = StoredRun::at(home, &random_id());
+    let marker = Marker::create(home, &run.id)?;
+    let journal = Arc::new(Journal::create(run.clone(), true)?);
+    let words: Vec<u8> = command.iter().flat_map(|word| word.as_encoded_bytes().iter().copied().chain([0])).collect();
+    let started = Started {
+        format: FORMAT,
+        run: run.id.clone(),
+        openchia: crate::VERSION.into(),
+        user: user_name(),
+        package: package.id,
+        name: package.manifest.name.clone(),
+        approval: admitted.approval.clone(),
+        command: journal.blobs.keep(&words).on("write to", &run.folder)?,
+        inputs: inputs.clone(),
+        config: config.record(&admitted.authority),
+        policies: POLICIES,
+        budget_usd: request.budget,
+    };
+    journal.record(None, Event::Started(started.into())).on("write to", &run.folder)?;
+    ledger.append(Fact::Started { run: run.id.clone(), package: package.id })?;
+
+    let progress = std::mem::replace(&mut console.progress, Box::new(drop));
+    let context = Arc::new(Context::new(home, config, admitted, journal.clone(), MAIN_SANDBOX, progress));
+    let input_names = inputs.iter().map(|input| input.name.clone()).collect();
+    let broker = Arc::new(Broker::new(shared, context.clone(), MAIN_SANDBOX, admitted.authority.clone(), input_names));
+    let plan = plan::plan(home, admitted, command, &inputs, console.is_watched);
+    let order = launch::Order {
+        home,
+        config,
+        marker: &marker,
+        name: run.id.clone(),
+        limits: admitted.limits,
+        snapshots: &plan.snapshots,
+        image: package.image.as_ref(),
+        default_image: &request.default_image,
+        host_runtime: host_runtime.as_ref(),
+    };
+
+    let mut refusal = None;
+    let (ending, removal) =
+        match handshake::launch(&order, candidates, &plan, &admitted.authority, &mut console.stops).await {
+            Err(Failure::Ended(ending)) => (ending, None),
+            Err(Failure::Refused(error)) => (Ending::because(Status::Failed, refusal.insert(error).in_full()), None),
+            Ok(mut ready) => {
+                let attendance = session::Attendance { context: &context, broker: &broker, marker: &marker, console };
+                let ending =
+                    session::attend(ready.link, &mut *ready.sandbox, ready.record, ready.is_remote, attendance).await;
+                (ending, Some(ready.sandbox.remove()))
+            }
+        };
+    // The sandbox is torn down while the evidence goes to disk.
+    let sealed = journal
+        .record(None, Event::Ended(ending.clone()))
+        .on("write to", &run.folder)
+        .and_then(|()| journal.seal(&ledger));
+    let is_removed = match removal {
+        Some(removal) => removal.await.is_ok(),
+        // A launch that was cut short may have left something, which the next command looks for.
+        None => !marker.notes().any(|note| matches!(note, Note::Leftover(_))),
+    };
+    let summary = sealed.map_err(|error| error.next("the next openchia command seals this run, once there is room"))?;
+    if is_removed { marker.remove() } else { marker.note(&Note::Sealed) }?;
+    Ok(Sealed { run, ending, summary, refusal })
+}
+
+fn snapshot_inputs(
+    home: &Home,
+    config: &Config,
+    named: &[(Name, PathBuf)],
+) -> Result<Vec<openchia_protocol::evidence::Input>> {
+    const MAX_INPUTS: usize = 256;
+    if named.len() > MAX_INPUTS {
+        return Err(Error::input(format_args!("a run takes {MAX_INPUTS} inputs at most")).next("pass a folder"));
+    }
+    let snapshot = |(index, (name, path)): (usize, &(Name, PathBuf))| match named[..index]
+        .iter()
+        .any(|(earlier, _)| earlier == name)
+    {
+        true => Err(Error::input(format_args!("two inputs are named `{name}`")).next("give each its own name")),
+        false => snapshot::input(home, config, name, path),
+    };
+    named.iter().enumerate().map(snapshot).collect()
+}

@@ -1,0 +1,132 @@
+//! Writes a run's journal, and seals it.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    sync::{Arc, Mutex},
+};
+
+use jiff::Timestamp;
+use openchia_protocol::{
+    Digest, Hasher,
+    evidence::{Chain, Event, FORMAT, Record, Summary, seal},
+};
+
+use super::{
+    StoredRun,
+    blobs::BlobWriter,
+    ledger::{Fact, Ledger},
+};
+use crate::{
+    OnFile, Result,
+    home::{open_log, sync_parent},
+    lock,
+};
+
+pub struct Journal {
+    pub run: StoredRun,
+    pub blobs: Arc<BlobWriter>,
+    file: Arc<File>,
+    state: Mutex<Written>,
+    /// How many bytes are on disk. Held during a sync, so that those who wait share the next one.
+    synced: tokio::sync::Mutex<u64>,
+}
+
+#[derive(Default)]
+pub(super) struct Written {
+    pub chain: Chain,
+    pub bytes: u64,
+    pub summary: Summary,
+    whole: Hasher,
+}
+
+impl Written {
+    pub fn add(&mut self, record: Record, line: &[u8]) {
+        self.bytes += line.len() as u64;
+        self.whole.update(line);
+        self.summary.add(record);
+    }
+}
+
+impl Journal {
+    pub fn create(run: StoredRun, keeps_content: bool) -> Result<Self> {
+        Self::continue_from(run, Written::default(), keeps_content)
+    }
+
+    pub(super) fn continue_from(run: StoredRun, written: Written, keeps_content: bool) -> Result<Self> {
+        let file = open_log(&run.journal_file()).on("write", run.journal_file())?.into();
+        Ok(Self {
+            blobs: BlobWriter::new(&run.folder, keeps_content),
+            run,
+            file,
+            state: written.into(),
+            synced: 0.into(),
+        })
+    }
+
+    pub fn record(&self, sandbox: Option<&str>, event: Event) -> io::Result<()> {
+        let mut state = lock(&self.state);
+        let (record, line) = state.chain.next(Timestamp::now(), sandbox, event);
+        // Half a line would break the chain for the record that says why the run stopped.
+        (&*self.file).write_all(&line).inspect_err(|_| drop(self.file.set_len(state.bytes)))?;
+        state.chain.advance(&line);
+        state.add(record, &line);
+        Ok(())
+    }
+
+    /// Whether there are records that no sync has been started for.
+    pub fn needs_sync(&self) -> bool {
+        self.synced.try_lock().is_ok_and(|synced| *synced < lock(&self.state).bytes)
+    }
+
+    /// Completes when every record so far is on disk.
+    pub async fn sync(&self) -> io::Result<()> {
+        let needed = lock(&self.state).bytes;
+        let mut synced = self.synced.lock().await;
+        if *synced < needed {
+            let (file, bytes) = (self.file.clone(), lock(&self.state).bytes);
+            // The first sync also makes the file's name last.
+            let new_name = (*synced == 0).then(|| self.run.journal_file());
+            let sync = move || {
+                new_name
+                    .iter()
+                    .flat_map(|name| name.ancestors().take(2))
+                    .try_for_each(sync_parent)
+                    .and_then(|()| file.sync_data())
+            };
+            tokio::task::spawn_blocking(sync).await??;
+            *synced = bytes;
+        }
+        Ok(())
+    }
+
+    /// Signs the journal, which must have ended, and puts everything on disk.
+    pub fn seal(&self, ledger: &Ledger) -> Result<Summary> {
+        let mut state = lock(&self.state);
+        let summary = std::mem::take(&mut state.summary);
+        let ((_, started), (_, ending)) =
+            summary.started.as_ref().zip(summary.ended.as_ref()).expect("the journal has ended");
+        let claim = seal::Claim {
+            format: FORMAT,
+            run: self.run.id.clone(),
+            package: started.package,
+            status: ending.status,
+            exit_code: ending.exit_code,
+            chain: state.chain.0,
+            journal: state.whole.finish(),
+        };
+        let (envelope, path) = (seal::sign(&claim, &ledger.key), self.run.seal_file());
+        // Renamed into place, since its presence is what tells readers that the run is over.
+        let staged = self.run.folder.join("partial-seal");
+        let mut seal = File::create(&staged).on("write", &path)?;
+        seal.write_all(&envelope).and_then(|()| fs::rename(&staged, &path)).on("write", &path)?;
+        let ledger = ledger.append(Fact::Sealed { run: claim.run, seal: Digest::of(&envelope) })?;
+
+        // Everything is written before anything is synced, so that one commit of the file system serves all.
+        let folders = self.run.folder.ancestors().take(2).map(File::open);
+        let mut files =
+            [Ok(seal), Ok(ledger), self.file.try_clone()].into_iter().chain(self.blobs.take_unsynced()).chain(folders);
+        files.try_for_each(|file| file?.sync_data()).on("sync", &self.run.folder)?;
+        Ok(summary)
+    }
+}

@@ -1,0 +1,121 @@
+//! Marks a run as live with a lock, which the kernel drops however its owner dies.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{self, Write},
+    os::unix::fs::MetadataExt,
+    path::PathBuf,
+    time::Duration,
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    OnFile, Result,
+    home::{Home, if_present, open_log},
+    launch::Leftover,
+};
+
+/// Past the time that a run's owner takes to ask, wait and kill.
+const OWNER_PATIENCE: Duration = Duration::from_secs(20);
+
+/// A line of a marker.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Note {
+    Owner {
+        format: u32,
+        pid: u32,
+    },
+    /// Written before the thing is made.
+    Leftover(Leftover),
+    Stop,
+    /// Only leftovers remain to be dealt with.
+    Sealed,
+}
+
+pub struct Marker {
+    path: PathBuf,
+    file: File,
+}
+
+pub fn folder(home: &Home) -> PathBuf {
+    home.records.join("live")
+}
+
+pub enum State {
+    Live(Marker),
+    /// Its owner is gone, and the caller now holds the lock.
+    Orphaned(Marker),
+    Over,
+}
+
+impl Marker {
+    pub fn create(home: &Home, run: &str) -> Result<Self> {
+        let path = folder(home).join(run);
+        let marker = open_log(&path)
+            .and_then(|file| file.lock().map(|()| Self { path: path.clone(), file }))
+            .on("write", &path)?;
+        marker.note(&Note::Owner { format: 1, pid: std::process::id() })?;
+        Ok(marker)
+    }
+
+    pub fn probe(home: &Home, run: &str) -> Result<State> {
+        let path = folder(home).join(run);
+        let Some(file) = if_present(File::options().read(true).append(true).open(&path)).on("read", &path)? else {
+            return Ok(State::Over);
+        };
+        let locked = match file.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(State::Live(Self { path, file })),
+            other => other.map_err(io::Error::from).and_then(|()| file.metadata()).on("lock", &path)?,
+        };
+        // An empty one may be about to be locked, and has no run behind it either way.
+        if locked.len() == 0 && locked.modified()?.elapsed().is_ok_and(|age| age > OWNER_PATIENCE * 30) {
+            let _ = fs::remove_file(&path);
+        }
+        Ok(if locked.nlink() == 0 || locked.len() == 0 { State::Over } else { State::Orphaned(Self { path, file }) })
+    }
+
+    pub fn note(&self, note: &Note) -> Result<()> {
+        let line = serde_json::to_string(note).expect("a note is plain data") + "\n";
+        (&self.file).write_all(line.as_bytes()).on("write", &self.path)
+    }
+
+    pub fn notes(&self) -> impl Iterator<Item = Note> + use<> {
+        let text = fs::read_to_string(&self.path).unwrap_or_default();
+        text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect::<Vec<_>>().into_iter()
+    }
+
+    pub fn is_asked_to_stop(&self) -> bool {
+        self.notes().any(|note| matches!(note, Note::Stop))
+    }
+
+    pub fn remove(self) -> Result<()> {
+        fs::remove_file(&self.path).on("remove", &self.path)
+    }
+}
+
+pub fn is_live(home: &Home, run: &str) -> Result<bool> {
+    Ok(matches!(Marker::probe(home, run)?, State::Live(_)))
+}
+
+/// Asks the run's owner to end it, and kills an owner that does not. False if it was not running.
+pub async fn stop(home: &Home, run: &str) -> Result<bool> {
+    let State::Live(marker) = Marker::probe(home, run)? else { return Ok(false) };
+    marker.note(&Note::Stop)?;
+    let mut deadline = Some(std::time::Instant::now() + OWNER_PATIENCE);
+    while is_live(home, run)? {
+        // The lock is still held, so the id is still the owner's.
+        if deadline.take_if(|deadline| *deadline < std::time::Instant::now()).is_some()
+            && let Some(Note::Owner { pid, .. }) = marker.notes().next()
+        {
+            kill(Pid::from_raw(pid as i32), Signal::SIGKILL).map_err(io::Error::from)?;
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    Ok(true)
+}

@@ -1,0 +1,101 @@
+//! Seals what a crashed host had journalled, and removes what it left in an engine.
+
+use std::fs::{self, File};
+
+use openchia_protocol::{
+    Digest,
+    evidence::{Blob, Ending, Event, LogStream, MAIN_SANDBOX, Status},
+};
+
+use super::{
+    Lines, StoredRun,
+    journal::{Journal, Written},
+    ledger::Ledger,
+    live::{self, Marker, Note, State},
+};
+use crate::{
+    OnFile, Result,
+    config::Config,
+    home::{Home, if_present, names_in},
+    terminal::note,
+};
+
+/// Costs one listing of the live runs when there is nothing to do.
+pub async fn recover(home: &Home, config: &Config) -> Result<()> {
+    for id in names_in(&live::folder(home))? {
+        let State::Orphaned(marker) = Marker::probe(home, &id)? else { continue };
+        // One run that cannot be mended must not block every command.
+        if let Err(error) = recover_run(home, config, &id, marker).await {
+            note(format!("cannot yet recover run {id}: {}", error.in_full()));
+        }
+    }
+    Ok(())
+}
+
+async fn recover_run(home: &Home, config: &Config, id: &str, marker: Marker) -> Result<()> {
+    let (mut leftovers, mut is_sealed) = (Vec::new(), false);
+    for found in marker.notes() {
+        match found {
+            Note::Leftover(leftover) => leftovers.push(leftover),
+            Note::Sealed => is_sealed = true,
+            _ => {}
+        }
+    }
+    if !is_sealed {
+        seal_remains(StoredRun::at(home, id), &Ledger::open(home, config).await?)?;
+        marker.note(&Note::Sealed)?;
+    }
+    for leftover in leftovers {
+        // The engine is away. The marker stays, and a later command tries again.
+        if leftover.remove().await.is_err() {
+            return Ok(());
+        }
+    }
+    marker.remove()
+}
+
+fn seal_remains(run: StoredRun, ledger: &Ledger) -> Result<()> {
+    let path = run.journal_file();
+    let mut written = Written::default();
+    if let Some(file) = if_present(File::options().read(true).write(true).open(&path)).on("read", &path)? {
+        let mut lines = Lines::new(&file);
+        while let Some(line) = lines.next().on("read", &path)? {
+            let Ok(record) = written.chain.follow(line) else {
+                // What does not continue the chain is not signed, and not lost either.
+                fs::copy(&path, run.folder.join("journal.torn"))
+                    .and_then(|_| file.set_len(written.bytes))
+                    .on("mend", &path)?;
+                break;
+            };
+            written.add(record, line);
+        }
+    }
+    if written.summary.started.is_none() {
+        return if_present(fs::remove_dir_all(&run.folder)).map(drop).on("remove", &run.folder);
+    }
+
+    let has_ended = written.summary.ended.is_some();
+    let journal = Journal::continue_from(run.clone(), written, true)?;
+    if !has_ended {
+        for stream in LogStream::ALL.iter().copied() {
+            let log = run.folder.join(stream.as_str());
+            if let Some(file) = if_present(File::open(&log)).on("read", &log)? {
+                let content = Blob { bytes: file.metadata()?.len(), digest: Digest::of_reader(file)? };
+                journal
+                    .blobs
+                    .adopt(&log, content)
+                    .and_then(|()| journal.record(Some(MAIN_SANDBOX), Event::Log { stream, content }))?;
+            }
+        }
+        let ending = Ending {
+            recovered: true,
+            ..Ending::because(Status::Interrupted, "openchia itself was killed, or could not write")
+        };
+        journal.record(None, Event::Ended(ending)).on("write", &path)?;
+        note(format!("run {} was interrupted, and is now sealed", run.id));
+    }
+    for name in names_in(&run.folder)?.iter().filter(|name| name.starts_with("partial-")) {
+        fs::remove_file(run.folder.join(name))?;
+    }
+    journal.seal(ledger).map(drop)
+}

@@ -1,0 +1,8 @@
+# A runtime for agents that need more than the default image: git, curl and Node beside Python.
+#   docker build -f images/runtime.Containerfile -t openchia-runtime images
+# Then put `image: openchia-runtime` in openchia.yaml. An image needs nothing of openchia's.
+ARG BASE=python:3.14-slim
+FROM ${BASE}
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends curl git nodejs ripgrep \
+ && rm -rf /var/lib/apt/lists/*
