@@ -6,7 +6,7 @@ use http::HeaderName;
 use openchia_protocol::{
     endpoint::{Endpoint, Host},
     keywords,
-    text::{Name, Variable, one_or_many},
+    text::{Name, Variable, one_or_many, or_default},
     units::{Span, Usd},
 };
 use serde::{Deserialize, Deserializer, de::Error};
@@ -33,6 +33,7 @@ pub struct Egress {
     pub private_hosts: Vec<Host>,
     #[serde(deserialize_with = "one_or_many")]
     pub ca_files: Vec<PathBuf>,
+    #[serde(deserialize_with = "or_default")]
     pub credentials: BTreeMap<Name, Credential>,
     pub proxy: Option<Proxy>,
     /// How long a server may be silent.

@@ -13,7 +13,7 @@ use openchia_protocol::{
     limits::{self, SomeLimits},
     manifest::{Authority, known_version},
     policy,
-    text::{Name, one_or_many},
+    text::{Name, one_or_many, or_default},
     units::Usd,
 };
 use serde::Deserialize;
@@ -53,12 +53,14 @@ pub struct HostSettings {
     pub worker: Option<PathBuf>,
     /// An image with Rust, in which the engine builds its worker.
     pub worker_builder: Option<String>,
+    #[serde(deserialize_with = "or_default")]
     registries: Registries,
     /// A credential that holds the signing key.
     pub signing_key: Option<Name>,
     #[serde(deserialize_with = "one_or_many")]
     pub trusted_keys: Vec<PathBuf>,
     egress: Option<Egress>,
+    #[serde(deserialize_with = "or_default")]
     models: BTreeMap<Name, Route>,
     max_usd_per_day: Option<Usd>,
 }

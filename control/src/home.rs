@@ -90,25 +90,28 @@ pub fn open_log(path: &Path) -> io::Result<File> {
     in_private_folder(path, || OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path))
 }
 
-fn staged(path: &Path, content: &[u8], mode: u32) -> io::Result<tempfile::NamedTempFile> {
+/// Closed before it gets its name: a program that is open for writing cannot be executed.
+fn staged(path: &Path, content: &[u8], mode: u32, durable: bool) -> io::Result<tempfile::TempPath> {
     let folder = path.parent().unwrap_or(path);
     let mut file = in_private_folder(path, || tempfile::NamedTempFile::new_in(folder))?;
     file.write_all(content)?;
     file.as_file().set_permissions(std::os::unix::fs::PermissionsExt::from_mode(mode))?;
-    Ok(file)
+    durable.then(|| file.as_file().sync_all()).transpose()?;
+    Ok(file.into_temp_path())
 }
 
 /// A reader sees the old file or the new one, even after a power cut.
 pub fn write_whole(path: &Path, content: &[u8], mode: u32) -> Result<()> {
-    let file = staged(path, content, mode).on("write", path)?;
-    file.as_file().sync_all().and_then(|()| Ok(file.persist(path)?)).and_then(|_| sync_parent(path)).on("write", path)
+    staged(path, content, mode, true)
+        .and_then(|file| Ok(file.persist(path)?))
+        .and_then(|()| sync_parent(path))
+        .on("write", path)
 }
 
 /// Like [`write_whole`], but the first writer wins. False if that was another.
 pub fn write_once(path: &Path, content: &[u8], mode: u32) -> Result<bool> {
-    let file = staged(path, content, mode).on("write", path)?;
-    match file.as_file().sync_all().and_then(|()| Ok(file.into_temp_path().persist_noclobber(path)?)) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+    match staged(path, content, mode, true).and_then(|file| Ok(file.persist_noclobber(path)?)) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists && path.symlink_metadata().is_ok() => Ok(false),
         other => other.and_then(|()| sync_parent(path)).map(|()| true).on("write", path),
     }
 }
@@ -127,7 +130,7 @@ pub fn read_cache<T: DeserializeOwned>(path: &Path) -> Option<T> {
 
 pub fn write_cache(path: &Path, value: &impl Serialize) {
     let content = postcard::to_stdvec(&(crate::VERSION, value)).unwrap_or_default();
-    let _ = staged(path, &content, 0o600).map(|file| file.persist(path));
+    let _ = staged(path, &content, 0o600, false).map(|file| file.persist(path));
 }
 
 /// A small JSON file of the store, with the version of its format.

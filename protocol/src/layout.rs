@@ -22,5 +22,5 @@ pub const API_ORIGIN: &str = "http://127.0.0.1";
 
 /// The options of a scratch tmpfs. The slack lets the sampler tell a full one from one at its ceiling.
 pub fn scratch_options(bytes: u64) -> String {
-    format!("mode=1777,size={},nr_inodes={}", bytes + 4096, bytes / 1024 + 16)
+    format!("mode=1777,size={}", bytes + 4096)
 }

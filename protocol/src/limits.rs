@@ -132,7 +132,7 @@ impl SomeLimits {
 
 /// Reads limits and checks them while the parser still knows the line.
 pub fn checked<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<SomeLimits, D::Error> {
-    let limits = SomeLimits::deserialize(deserializer)?;
+    let limits: SomeLimits = crate::text::or_default(deserializer)?;
     limits.check().map_err(serde::de::Error::custom)?;
     Ok(limits)
 }

@@ -11,7 +11,7 @@ use crate::{
     keywords,
     limits::{self, SomeLimits},
     rule::Rule,
-    text::{Name, Variable, matches_pattern, one_or_many},
+    text::{Name, Variable, matches_pattern, one_or_many, or_default},
     units::Usd,
 };
 
@@ -31,13 +31,13 @@ pub struct Manifest {
     #[serde(default)]
     pub accepts_args: bool,
     pub image: Option<String>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_default")]
     pub env: BTreeMap<Variable, String>,
     #[serde(default, deserialize_with = "limits::checked")]
     pub limits: SomeLimits,
     #[serde(default, deserialize_with = "rules")]
     pub egress_allowlist: Vec<Rule>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "slots")]
     pub models: BTreeMap<Name, Slot>,
 }
 
@@ -137,7 +137,7 @@ fn rules<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Rule>, D::Err
         Ok(rule)
     }
 
-    let rules: Vec<Rule> = Vec::<Checked>::deserialize(deserializer)?.into_iter().map(|rule| rule.0).collect();
+    let rules: Vec<Rule> = or_default::<_, Vec<Checked>>(deserializer)?.into_iter().map(|rule| rule.0).collect();
     let mut names = BTreeSet::new();
     if let Some(rule) = rules.iter().find(|rule| !names.insert(&rule.name)) {
         return Err(de::Error::custom(format!("two rules are named `{}`: rename one", rule.name)));
@@ -146,4 +146,9 @@ fn rules<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Rule>, D::Err
         return Err(de::Error::custom(format!("more than {MAX_RULES} rules: give a rule a list of prefixes instead")));
     }
     Ok(rules)
+}
+
+fn slots<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Name, Slot>, D::Error> {
+    let slots: BTreeMap<Name, Option<Slot>> = or_default(deserializer)?;
+    Ok(slots.into_iter().map(|(name, slot)| (name, slot.unwrap_or_default())).collect())
 }

@@ -80,6 +80,11 @@ pub fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer:
     deserializer.deserialize_any(List(PhantomData))
 }
 
+/// Reads a key with nothing after it, as when all its lines are commented out, as if it were absent.
+pub fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
 /// Implements serde for a type that is written as its `Display` and read by its `FromStr`.
 #[macro_export]
 macro_rules! serde_as_text {

@@ -2,10 +2,17 @@
 
 use std::{
     collections::BTreeMap,
+    ffi::OsString,
     fs, io,
-    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
+    os::unix::{
+        ffi::{OsStrExt, OsStringExt},
+        fs::PermissionsExt,
+    },
     path::{Path, PathBuf},
 };
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
+use serde::{Deserialize, Serialize};
 
 use crate::{Digest, Hasher};
 
@@ -57,6 +64,52 @@ impl Tree {
             }
         }
         Ok(tree)
+    }
+}
+
+/// One node in a listing. Paths are percent-encoded, since they need not be UTF-8.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+enum Listed {
+    Folder { path: String },
+    File { path: String, digest: Digest, executable: bool },
+    Link { path: String, target: String },
+}
+
+impl Tree {
+    pub fn to_listing(&self) -> Vec<u8> {
+        const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+        let text = |path: &Path| percent_encode(path.as_os_str().as_bytes(), ESCAPED).to_string();
+        let list = self.0.iter().map(|(path, node)| match node {
+            Node::Folder => Listed::Folder { path: text(path) },
+            Node::File { digest, executable } => {
+                Listed::File { path: text(path), digest: *digest, executable: *executable }
+            }
+            Node::Link { target } => Listed::Link { path: text(path), target: text(target) },
+        });
+        serde_json::to_vec(&list.collect::<Vec<_>>()).expect("a listing is plain data")
+    }
+
+    /// `None` unless every path is plain, new, and directly in a folder that was listed before it.
+    pub fn from_listing(listing: impl io::Read) -> Option<Self> {
+        let bytes = |text: String| PathBuf::from(OsString::from_vec(percent_decode_str(&text).collect()));
+        let mut tree = Self::default();
+        for listed in serde_json::from_reader::<_, Vec<Listed>>(listing).ok()? {
+            let (path, node) = match listed {
+                Listed::Folder { path } => (bytes(path), Node::Folder),
+                Listed::File { path, digest, executable } => (bytes(path), Node::File { digest, executable }),
+                Listed::Link { path, target } => (bytes(path), Node::Link { target: bytes(target) }),
+            };
+            let is_plain =
+                path.as_os_str().as_bytes().split(|byte| *byte == b'/').all(|part| !matches!(part, b"" | b"." | b".."));
+            let has_folder = path
+                .parent()
+                .is_some_and(|parent| parent == Path::new("") || tree.0.get(parent) == Some(&Node::Folder));
+            if !is_plain || !has_folder || tree.0.insert(path, node).is_some() {
+                return None;
+            }
+        }
+        Some(tree)
     }
 }
 

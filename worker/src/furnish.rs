@@ -46,13 +46,16 @@ pub fn login() -> io::Result<()> {
     write("/etc/services", "ssh 22/tcp\ndomain 53/tcp\ndomain 53/udp\nhttp 80/tcp www\nhttps 443/tcp\n")?;
     write("/etc/protocols", "ip 0 IP\nicmp 1 ICMP\ntcp 6 TCP\nudp 17 UDP\n")?;
     fs::create_dir_all(layout::INPUTS)?;
+    // A runtime may have been mounted below it.
+    if !Path::new("/var/tmp").exists() {
+        link("/var/tmp", "/tmp")?;
+    }
     [
         ("/etc/localtime", "/usr/share/zoneinfo/UTC"),
         ("/etc/os-release", "/usr/lib/os-release"),
         ("/etc/mtab", "/proc/self/mounts"),
         ("/etc/ssl/cert.pem", layout::CA_BUNDLE),
         ("/etc/ssl/ca-bundle.pem", layout::CA_BUNDLE),
-        ("/var/tmp", "/tmp"),
         ("/dev/ptmx", "pts/ptmx"),
         ("/dev/fd", "/proc/self/fd"),
         ("/dev/stdin", "/proc/self/fd/0"),

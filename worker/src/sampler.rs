@@ -15,7 +15,7 @@ use openchia_protocol::{
 use crate::{cgroup::Cgroup, sys};
 
 /// About what the kernel keeps for each file in a tmpfs.
-const INODE_BYTES: u64 = 1024;
+pub const INODE_BYTES: u64 = 1024;
 /// Socket buffers show in no process. Past this many, each socket is charged as if it were full.
 const FREE_SOCKETS: u64 = 4096;
 const SOCKET_BYTES: u64 = 208 << 10;
@@ -66,10 +66,12 @@ impl<'a> Sampler<'a> {
         Self { plan, cgroup, shared: HashMap::new(), usage: Usage::default(), next }
     }
 
-    pub fn sample(&mut self) -> Option<Exceeded> {
+    /// `just_ended` counts processes that were alive a moment ago.
+    pub fn sample(&mut self, just_ended: u64) -> Option<Exceeded> {
         let began = Instant::now();
         let processes: Vec<_> = numbered("/proc").filter_map(Process::read).collect();
-        let tasks = processes.iter().filter(|process| process.pid != 1).map(|process| process.threads).sum();
+        let tasks = processes.iter().filter(|process| process.pid != 1).map(|process| process.threads).sum::<u64>()
+            + just_ended;
         let scratch = scratch_bytes();
         let unowned = scratch + self.shared_bytes(&processes) + segment_bytes() + socket_bytes();
         // Resident sizes count what forks share many times, but are cheap. Only a verdict needs better.

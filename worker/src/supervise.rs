@@ -82,7 +82,6 @@ async fn run(link: Handle, plan: &Plan, prepared: Prepared, stops: watch::Receiv
         cpu_ms: (spent.user_time() + spent.system_time()).num_milliseconds() as u64,
         // A short peak can fall between samples, and the kernel knows the largest single process.
         peak_memory_bytes: sampler.usage.peak_memory_bytes.max(spent.max_rss() as u64 * 1024),
-        peak_processes: sampler.usage.peak_processes.max(1),
         ..sampler.usage
     };
     Ok(Control::Finished(Finish { exit, exceeded, usage }))
@@ -103,7 +102,7 @@ async fn watch_program(
         tokio::select! {
             biased;
             () = &mut timer => {
-                if let Some(ceiling) = sampler.sample().or((Instant::now() >= deadline).then_some(Exceeded::Time)) {
+                if let Some(ceiling) = sampler.sample(0).or((Instant::now() >= deadline).then_some(Exceeded::Time)) {
                     return Ok((killed, Some(ceiling)));
                 }
                 timer.as_mut().reset(sampler.next.min(deadline).into());
@@ -119,7 +118,7 @@ async fn watch_program(
                 while let Some((child, status)) = sys::reap(false)? {
                     if child == program {
                         // A program that died of a full disk or a failed fork has left the signs behind.
-                        return Ok((exit_of(status), sampler.sample()));
+                        return Ok((exit_of(status), sampler.sample(1)));
                     }
                 }
             }

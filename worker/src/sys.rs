@@ -18,12 +18,14 @@ use nix::{
 pub fn forget_inheritance() {
     // SAFETY: this runs first in `main`, when nothing owns a descriptor above 2.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
-    (1..32).filter(|signal| *signal != libc::SIGPIPE).for_each(default_signal);
+    (1..=64).filter(|signal| *signal != libc::SIGPIPE).for_each(default_signal);
 }
 
 pub fn default_signal(signal: libc::c_int) {
-    // SAFETY: the default action runs none of our code.
-    unsafe { libc::signal(signal, libc::SIG_DFL) };
+    // libc's wrapper refuses its own two signals, which `posix_spawn` leaves ignored.
+    let default_action = [0_u64; 4];
+    // SAFETY: the kernel reads a `sigaction` of at most that size, and all zeros is the default action.
+    unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &default_action, 0, 8) };
 }
 
 /// Forks into new namespaces. The child gets `None`.

@@ -14,7 +14,7 @@ use nix::{
 use openchia_protocol::{layout, policy, wire::Plan};
 
 use crate::{
-    isolate,
+    isolate, sampler,
     step::{Refused, Step},
     sys,
 };
@@ -36,7 +36,8 @@ pub fn build(plan: &Plan) -> Result<(), Refused> {
     // Any folder will do as a mount point: this mount is seen by nobody else.
     filesystem("tmpfs", "/tmp", PLAIN, "mode=755,size=4m")?;
     env::set_current_dir("/tmp").step("enter the new root")?;
-    let options = layout::scratch_options(plan.scratch_bytes);
+    let files = plan.scratch_bytes / sampler::INODE_BYTES + 16;
+    let options = format!("{},nr_inodes={files}", layout::scratch_options(plan.scratch_bytes));
     for folder in layout::SCRATCH {
         filesystem("tmpfs", &folder[1..], PLAIN, &options)?;
     }

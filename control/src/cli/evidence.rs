@@ -45,6 +45,10 @@ impl Review {
         if shell.json {
             let mut whole = overview(&summary);
             whole["verified"] = verdict.is_ok().into();
+            whole["result"] = summary
+                .result
+                .and_then(|result| serde_json::from_slice(&evidence.blobs.read(result).ok()?).ok())
+                .unwrap_or_default();
             whole["exchanges"] =
                 json!(exchanges.0.values().filter(|exchange| exchange.kind != Kind::Local).collect::<Vec<_>>());
             return print::json(&whole);

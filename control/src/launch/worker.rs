@@ -10,7 +10,7 @@ use openchia_protocol::Digest;
 use crate::{
     OnFile, Result,
     config::Config,
-    home::{Home, write_whole},
+    home::{Home, write_once},
 };
 
 static CARRIED: &[(&str, Digest, &[u8])] = include!(concat!(env!("OUT_DIR"), "/workers.rs"));
@@ -33,7 +33,10 @@ impl Worker {
         };
         let file = home.cache("workers").join(digest.hex()).join("openchia-worker");
         if !fs::metadata(&file).is_ok_and(|found| found.len() == bytes.len() as u64) {
-            write_whole(&file, bytes, 0o555)?;
+            // A parallel command may be sending its copy to an engine, so a whole one is never replaced.
+            let _ =
+                fs::metadata(&file).map(|found| (found.len() != bytes.len() as u64).then(|| fs::remove_file(&file)));
+            write_once(&file, bytes, 0o555)?;
         }
         Ok(Some(Self { file, digest: *digest }))
     }

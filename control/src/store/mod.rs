@@ -1,6 +1,7 @@
 //! Runs as they are kept: journals, blobs, seals and the ledger.
 
 pub mod blobs;
+pub mod bundle;
 pub mod index;
 pub mod journal;
 pub mod key;

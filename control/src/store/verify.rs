@@ -1,6 +1,9 @@
 //! Checks evidence offline: the seal, the chain, the order of events, the rules, and each blob present.
 
-use std::{collections::HashSet, io::Read};
+use std::{
+    collections::{HashMap, HashSet},
+    io::Read,
+};
 
 use ed25519_dalek::VerifyingKey;
 use openchia_protocol::{
@@ -23,6 +26,8 @@ pub struct Evidence {
     pub seal: Option<Extent>,
     pub journal: Extent,
     pub blobs: Blobs,
+    /// The listings of the package and the inputs, where a bundle carries them.
+    pub snapshots: HashMap<Digest, Extent>,
 }
 
 /// Proof that evidence passed every check.
@@ -45,7 +50,13 @@ impl Evidence {
         let seal = if_present(Extent::whole(run.seal_file()))?;
         let journal = if_present(Extent::whole(run.journal_file()))?;
         let journal = journal.ok_or_else(|| Error::evidence(format_args!("run {} has no journal", run.id)))?;
-        Ok(Self { expected_id: Some(run.id.clone()), seal, journal, blobs: Blobs::of_run(&run.folder)? })
+        Ok(Self {
+            expected_id: Some(run.id.clone()),
+            seal,
+            journal,
+            blobs: Blobs::of_run(&run.folder)?,
+            snapshots: HashMap::new(),
+        })
     }
 
     /// `each` sees every record as it passes, and must not rely on any unless the whole succeeds.
@@ -100,7 +111,8 @@ impl Evidence {
             (&started.run, started.package, ending.status, ending.exit_code)
                 == (&claim.run, claim.package, claim.status, claim.exit_code)
         });
-        let (_, ending) = agrees.ok_or_else(|| Error::evidence("the seal and the journal describe different runs"))?;
+        let (started, ending) =
+            agrees.ok_or_else(|| Error::evidence("the seal and the journal describe different runs"))?;
 
         // A changed name in the pack would otherwise pass for absent content.
         let unnamed = self.blobs.places.iter().filter(|(digest, _)| !checked.contains(digest));
@@ -108,6 +120,14 @@ impl Evidence {
             if !is_true(*digest, place)? {
                 return Err(Error::evidence(format_args!("the content {digest} has been changed")));
             }
+        }
+        for digest in self.snapshots.keys() {
+            if !started.snapshots().any(|named| named == *digest) {
+                return Err(Error::evidence(format_args!(
+                    "the bundle has a snapshot, {digest}, that the run did not use"
+                )));
+            }
+            self.snapshot(*digest)?;
         }
         if self.blobs.is_torn && !ending.recovered {
             return Err(Error::evidence("the run's pack of content has been changed or cut short"));

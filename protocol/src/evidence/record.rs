@@ -182,6 +182,13 @@ pub struct Ending {
     pub recovered: bool,
 }
 
+impl Started {
+    /// The package's and the inputs'.
+    pub fn snapshots(&self) -> impl Iterator<Item = Digest> {
+        [self.package].into_iter().chain(self.inputs.iter().map(|input| input.snapshot))
+    }
+}
+
 impl Ending {
     /// The exit code when openchia itself refuses or fails.
     pub const OUR_FAILURE: u8 = 125;

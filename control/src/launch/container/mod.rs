@@ -12,7 +12,10 @@ use std::{
     time::Duration,
 };
 
-use bollard::{container::LogOutput, query_parameters::AttachContainerOptionsBuilder};
+use bollard::{
+    container::LogOutput,
+    query_parameters::{AttachContainerOptionsBuilder, UploadToContainerOptionsBuilder},
+};
 use engine::Engine;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture};
 use image::Image;
@@ -76,6 +79,12 @@ impl Container {
     /// In this order, so that not a byte is missed.
     async fn attach_and_start(&self) -> Result<Link> {
         let Self { engine, name, .. } = self;
+        if engine.is_podman {
+            let options = UploadToContainerOptionsBuilder::new().path("/").build();
+            let upload =
+                engine.api.upload_to_container(name, Some(options), bollard::body_full(spec::resolver_files()?.into()));
+            upload.await.map_err(engine.failed("set the container's resolver"))?;
+        }
         let options = AttachContainerOptionsBuilder::new().stream(true).stdin(true).stdout(true).stderr(true).build();
         let attached =
             engine.api.attach_container(name, Some(options)).await.map_err(engine.failed("attach to the container"))?;

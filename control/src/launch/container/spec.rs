@@ -30,6 +30,8 @@ fn tasks(limits: &Limits) -> u32 {
 pub fn create(engine: &Engine, image: &Image, limits: &Limits, mounts: Vec<Mount>) -> ContainerCreateBody {
     // Podman would copy the image's files into each tmpfs, and with them its trusted roots.
     let fresh = if engine.is_podman { ",notmpcopyup" } else { "" };
+    // runc gives a tmpfs the mode of the image's folder beneath it, so only ownership makes it writable.
+    let owned = if engine.is_podman { "U" } else { "uid=65534,gid=65534" };
     let scratch = layout::scratch_options(limits.scratch.0);
     let mut tmpfs = HashMap::new();
     // An image's volumes would be writable and uncapped.
@@ -39,14 +41,16 @@ pub fn create(engine: &Engine, image: &Image, limits: &Limits, mounts: Vec<Mount
             .filter(|path| mounts.iter().all(|mount| mount.target.as_ref() != Some(path)))
             .map(|path| (path, format!("ro,size=4k{fresh}"))),
     );
-    tmpfs.extend(layout::FURNISHED.map(|path| (path.into(), format!("rw,nosuid,nodev,mode=1777,size=1m{fresh}"))));
-    tmpfs.extend(layout::SCRATCH.map(|path| (path.into(), format!("rw,exec,nosuid,nodev,{scratch}{fresh}"))));
+    tmpfs.extend(
+        layout::FURNISHED.map(|path| (path.into(), format!("rw,nosuid,nodev,mode=1777,size=1m,{owned}{fresh}"))),
+    );
+    tmpfs.extend(layout::SCRATCH.map(|path| (path.into(), format!("rw,exec,nosuid,nodev,{scratch},{owned}{fresh}"))));
 
     let host_config = HostConfig {
         network_mode: Some("none".into()),
         // With no capabilities the worker could not otherwise listen on 53, 80 and 443.
         sysctls: Some([("net.ipv4.ip_unprivileged_port_start".into(), "0".into())].into()),
-        // Podman refuses this without a network. With no resolv.conf, resolvers ask loopback anyway.
+        // Podman gets `resolver_files` instead.
         dns: strings(&["127.0.0.1"]).filter(|_| !engine.is_podman),
         ipc_mode: Some("private".into()),
         readonly_rootfs: Some(true),
@@ -84,6 +88,16 @@ pub fn create(engine: &Engine, image: &Image, limits: &Limits, mounts: Vec<Mount
         host_config: Some(host_config),
         ..ContainerCreateBody::default()
     }
+}
+
+/// Without a network Podman leaves the image's resolv.conf as it is, and it copies the host's /etc/hosts.
+pub fn resolver_files() -> std::io::Result<Vec<u8>> {
+    let mut archive = tar::Builder::new(Vec::new());
+    for (name, content) in [("etc/resolv.conf", "nameserver 127.0.0.1\n"), ("etc/nsswitch.conf", "hosts: dns files\n")]
+    {
+        crate::store::bundle::append(&mut archive, name, content.len() as u64, content.as_bytes())?;
+    }
+    archive.into_inner()
 }
 
 pub fn check(

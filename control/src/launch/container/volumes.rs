@@ -56,9 +56,8 @@ pub async fn provide(engine: &Engine, order: &Order<'_>, image: &Image, worker: 
         source: source.into(),
         target,
     };
-    let folder_of = |file: &Path| file.parent().expect("it is a file").to_owned();
-    let mut volumes =
-        vec![volume(worker.digest, &folder_of(&worker.file), folder_of(WORKER_FILE.as_ref()).display().to_string())];
+    let (worker_folder, _) = WORKER_FILE.rsplit_once('/').expect("it is in a folder");
+    let mut volumes = vec![volume(worker.digest, &worker.file, worker_folder.into())];
     volumes.extend(order.snapshots.iter().map(|snapshot| {
         let target = if snapshot.single_file {
             snapshot.at.replacen(layout::INPUTS, layout::FILE_INPUTS, 1)
@@ -144,20 +143,24 @@ async fn fill(engine: &Engine, order: &Order<'_>, image: &Image, mut volumes: Ve
     uploaded.and(engine.remove(&helper).await)
 }
 
-/// Streams the folder as a tar, which never is in memory whole.
-async fn upload(engine: &Engine, container: &str, place: &str, folder: PathBuf) -> Result<()> {
+/// Streams a file or a folder as a tar, which never is in memory whole.
+async fn upload(engine: &Engine, container: &str, place: &str, path: PathBuf) -> Result<()> {
     const BUFFER_BYTES: usize = 256 << 10;
     let (reader, writer) = tokio::io::duplex(BUFFER_BYTES);
-    let (writer, source) = (SyncIoBridge::new(writer), folder.clone());
+    let (writer, source) = (SyncIoBridge::new(writer), path.clone());
     let packing = tokio::task::spawn_blocking(move || {
         let mut archive = tar::Builder::new(BufWriter::with_capacity(BUFFER_BYTES, writer));
         archive.follow_symlinks(false);
         archive.sparse(false);
         archive.mode(tar::HeaderMode::Deterministic);
-        archive.append_dir_all("", source).and_then(|()| archive.into_inner()?.flush())
+        let packed = match source.file_name().filter(|_| source.is_file()) {
+            Some(name) => archive.append_path_with_name(&source, name),
+            None => archive.append_dir_all("", &source),
+        };
+        packed.and_then(|()| archive.into_inner()?.flush())
     });
     let body = bollard::body_try_stream(ReaderStream::with_capacity(reader, BUFFER_BYTES).into_stream());
     let options = UploadToContainerOptionsBuilder::new().path(place).build();
     engine.api.upload_to_container(container, Some(options), body).await.map_err(engine.failed("fill a volume"))?;
-    packing.await.map_err(io::Error::from)?.on("read", folder)
+    packing.await.map_err(io::Error::from)?.on("read", path)
 }

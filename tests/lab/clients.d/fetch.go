@@ -1,0 +1,19 @@
+// A static client with its own resolver and its own TLS.
+package main
+
+import (
+	"io"
+	"log"
+	"net/http"
+	"os"
+)
+
+func main() {
+	response, err := http.Get(os.Args[1])
+	if err == nil {
+		_, err = io.Copy(os.Stdout, response.Body)
+	}
+	if err != nil {
+		log.Fatal(err)
+	}
+}
