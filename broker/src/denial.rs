@@ -49,6 +49,8 @@ impl Failure {
     }
 
     pub const ABANDONED: u16 = 499;
+    /// A replayed failure, whose recorded answer the program has had in full.
+    pub const ALREADY_TOLD: u16 = 0;
 
     /// In the error shape of the API that was called, so that its SDK shows the reason.
     pub fn body(&self, api: Option<Api>) -> Vec<u8> {

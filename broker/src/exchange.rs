@@ -27,6 +27,8 @@ pub struct Exchange<'a> {
     pub rule: Option<Name>,
     pub credential: Option<Name>,
     pub body: Option<Blob>,
+    /// Its id in the record that answers it.
+    pub replayed: Option<u64>,
     pub reply: Outgoing,
     recorded: Option<(u64, Blob)>,
     answer: Option<Answer>,
@@ -77,7 +79,7 @@ pub fn clip(text: &str) -> String {
 impl<'a> Exchange<'a> {
     pub fn new(broker: &'a Broker, head: RequestHead, reply: Outgoing) -> Self {
         let (kind, api, rule, credential, body) = (Kind::Http, None, None, None, None);
-        Self { broker, head, kind, api, rule, credential, body, reply, recorded: None, answer: None }
+        Self { broker, head, kind, api, rule, credential, body, replayed: None, reply, recorded: None, answer: None }
     }
 
     /// Reads the whole body and keeps it, or gives `None` as soon as it passes `most`.
@@ -117,6 +119,7 @@ impl<'a> Exchange<'a> {
             host,
             path: if allowed && self.kind == Kind::Http { self.head.path().into() } else { clip(self.head.path()) },
             allowed,
+            replayed: self.replayed,
             rule: self.rule.clone(),
             credential: self.credential.clone().filter(|_| allowed),
             head,
@@ -124,7 +127,7 @@ impl<'a> Exchange<'a> {
             request_hash: request_hash(head, self.body),
         }))?;
         counts.exchanges = exchange;
-        counts.denials += u64::from(!allowed);
+        counts.denials += u64::from(!allowed && self.replayed.is_none());
         Ok(*self.recorded.insert((exchange, head)))
     }
 
@@ -216,7 +219,7 @@ impl<'a> Exchange<'a> {
         if let Some(failure) = &mut failure {
             failure.reason = self.fit_to_record(&failure.reason);
             if self.answer.is_some() || failure.status == Failure::ABANDONED {
-                cut_short = Some(failure.reason.clone());
+                cut_short = (failure.status != Failure::ALREADY_TOLD).then(|| failure.reason.clone());
             } else if let Err(Stop::Journal(error)) = self
                 .answer_json(failure.status, &failure.body(self.api), failure.outcome == Outcome::TransportError)
                 .await

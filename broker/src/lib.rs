@@ -14,6 +14,7 @@ mod host;
 mod local;
 pub mod model;
 mod readiness;
+pub mod recorded;
 mod redact;
 pub mod settings;
 
@@ -26,6 +27,7 @@ use std::{
 pub use credentials::{Credentials, Unavailable};
 pub use host::{Host, Progress, Sink};
 use openchia_protocol::{
+    evidence::Carried,
     manifest::Authority,
     text::Name,
     units::Usd,
@@ -88,11 +90,19 @@ pub struct Broker {
     authority: Authority,
     inputs: Vec<Name>,
     requests_made: Mutex<BTreeMap<Name, u64>>,
+    recording: Option<Arc<dyn recorded::Recording>>,
 }
 
 impl Broker {
     pub fn new(run: Arc<Run>, host: Arc<dyn Host>, sandbox: &str, authority: Authority, inputs: Vec<Name>) -> Self {
-        Self { run, host, sandbox: sandbox.into(), authority, inputs, requests_made: Mutex::default() }
+        Self { run, host, sandbox: sandbox.into(), authority, inputs, requests_made: Mutex::default(), recording: None }
+    }
+
+    /// Answers from a record where it can, and starts from what earlier runs have used.
+    pub fn follow(&mut self, recording: Arc<dyn recorded::Recording>, carried: Carried) {
+        self.recording = Some(recording);
+        self.requests_made = carried.requests.into();
+        carried.spend.iter().for_each(|(slot, spend)| self.run.books.carry(&self.sandbox, slot, spend));
     }
 
     /// Loads the trusted roots, so that the first request need not wait for them.
@@ -102,8 +112,13 @@ impl Broker {
         }
     }
 
-    pub async fn serve(&self, head: RequestHead, body: Incoming, reply: Outgoing) -> Result<(), Fatal> {
-        let exchange = Exchange::new(self, head, reply);
+    pub async fn serve(&self, head: RequestHead, mut body: Incoming, reply: Outgoing) -> Result<(), Fatal> {
+        let mut exchange = Exchange::new(self, head, reply);
+        if let Some(recording) = &self.recording
+            && let Some(result) = recorded::answer(&mut exchange, &**recording, &mut body).await
+        {
+            return exchange.close(result).await;
+        }
         if let Some(operation) = model::Operation::requested(self, &exchange.head) {
             model::serve(exchange, operation, body).await
         } else if local::is_for_us(self, &exchange.head) {

@@ -48,6 +48,8 @@ pub struct HostSettings {
     pub runtimes: Vec<PathBuf>,
     pub require_approval: bool,
     pub require_cgroups: bool,
+    /// Keep no bodies, logs or arguments.
+    pub digests_only: bool,
     min_landlock_abi: u32,
     /// A worker to run in place of the one that openchia carries.
     pub worker: Option<PathBuf>,

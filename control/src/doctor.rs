@@ -50,14 +50,14 @@ fn check(name: impl Into<String>, outcome: Result<String>) -> Check {
     }
 }
 
-pub async fn diagnose(home: &Home, default_image: &str) -> Diagnosis {
+pub async fn diagnose(home: &Home) -> Diagnosis {
     choice::forget_failures(home);
     let loaded = Config::load(home);
     let config = loaded.clone().unwrap_or_default();
     let mut checks = Vec::new();
     let mut auto = None;
     for executor in choice::AUTO_ORDER {
-        let trial = trial(home, &config, executor, default_image).await;
+        let trial = trial(home, &config, executor).await;
         auto = auto.or(trial.is_ok().then_some(executor));
         checks.push(check(
             executor.as_str(),
@@ -103,7 +103,7 @@ pub async fn diagnose(home: &Home, default_image: &str) -> Diagnosis {
 }
 
 /// A whole run, whose evidence is thrown away.
-async fn trial(home: &Home, config: &Config, executor: Executor, default_image: &str) -> Result<Launched> {
+async fn trial(home: &Home, config: &Config, executor: Executor) -> Result<Launched> {
     let folder = home.cache("trials");
     let records =
         create_private_folder(&folder).and_then(|()| tempfile::tempdir_in(&folder)).on("write to", &folder)?;
@@ -124,7 +124,7 @@ async fn trial(home: &Home, config: &Config, executor: Executor, default_image: 
         false,
         None,
     )?;
-    let request = Request::new(admitted, command, Choice::Named(executor), default_image);
+    let request = Request::new(admitted, command, Choice::Named(executor));
     let sealed = run::run(&home, &config, request, Console::unattended()).await?;
     let launched = sealed.summary.launched.filter(|_| sealed.ending.status == Status::Succeeded);
     launched.ok_or_else(|| {

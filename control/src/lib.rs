@@ -7,6 +7,7 @@ mod error;
 pub mod home;
 pub mod launch;
 pub mod package;
+pub mod review;
 pub mod run;
 mod runtime;
 pub mod store;

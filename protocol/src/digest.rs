@@ -72,6 +72,8 @@ impl<'de> Deserialize<'de> for Digest {
     }
 }
 
+crate::text_schema!(Digest, {"type": "string", "pattern": "^sha256:[0-9a-f]{64}$"});
+
 #[derive(Clone, Default)]
 pub struct Hasher(Sha256);
 

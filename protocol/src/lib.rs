@@ -18,3 +18,5 @@ pub mod units;
 pub mod wire;
 
 pub use digest::{Digest, Hasher};
+// For this crate's macros.
+pub use schemars;

@@ -2,6 +2,7 @@
 
 use std::{fmt, num::NonZeroU32, str::FromStr};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -22,7 +23,7 @@ keywords!(Ceiling, "a limit" {
 });
 
 /// A whole number above zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 pub struct Count(NonZeroU32);
 
 impl Count {
@@ -63,7 +64,7 @@ pub struct Excess {
 macro_rules! limits {
     ($($field:ident: $type:ty = $ceiling:ident),+) => {
         /// Every ceiling, settled.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
         pub struct Limits { $(pub $field: $type),+ }
 
         /// The ceilings that a manifest or a config names.

@@ -5,6 +5,7 @@ use std::{
     fmt,
 };
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::{
@@ -51,7 +52,7 @@ keywords!(#[derive(Default)] Workdir, "a workdir" {
 });
 
 /// A named allowance of model calls. The operator's route of the same name serves it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Slot {
     pub max_calls: u64,
@@ -68,7 +69,7 @@ impl Default for Slot {
 }
 
 /// What one sandbox may ask of the broker.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Authority {
     pub rules: Vec<Rule>,
     pub models: BTreeMap<Name, Slot>,

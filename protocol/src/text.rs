@@ -85,10 +85,31 @@ pub fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(dese
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
+/// Gives a type that is written as text its JSON Schema.
+#[macro_export]
+macro_rules! text_schema {
+    ($type:ty, $schema:tt) => {
+        impl $crate::schemars::JsonSchema for $type {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($type).into()
+            }
+
+            fn json_schema(_: &mut $crate::schemars::SchemaGenerator) -> $crate::schemars::Schema {
+                $crate::schemars::json_schema!($schema)
+            }
+        }
+    };
+}
+
 /// Implements serde for a type that is written as its `Display` and read by its `FromStr`.
 #[macro_export]
 macro_rules! serde_as_text {
     ($type:ty) => {
+        $crate::serde_as_text!($type, {"type": "string"});
+    };
+    ($type:ty, $schema:tt) => {
+        $crate::text_schema!($type, $schema);
+
         impl serde::Serialize for $type {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)
@@ -134,7 +155,7 @@ macro_rules! keywords {
             }
         }
 
-        $crate::serde_as_text!($name);
+        $crate::serde_as_text!($name, {"type": "string", "enum": [$($word),+]});
     };
 }
 

@@ -106,12 +106,12 @@ assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2") and os.getuid() !
 libc = ctypes.CDLL(None, use_errno=True)
 def failure(result):
     return result == -1 and errno.errorcode[ctypes.get_errno()]
-assert failure(libc.unshare(0x10000000)) == "EPERM" and libc.unshare(0x200) == 0
+assert failure(libc.unshare(0x10000000)) == "EPERM"
 assert failure(libc.mount(b"x", b"/tmp", b"tmpfs", 0, None)) == "EPERM"
 clone3, io_uring_setup, unknown = 435, 425, 999
 for number in [clone3, io_uring_setup, unknown]:
     assert failure(libc.syscall(number, 0, 0)) == "ENOSYS", number
-assert fails(socket.socket, socket.AF_VSOCK) in ("EAFNOSUPPORT", "EPERM")
+assert fails(socket.socket, socket.AF_VSOCK) == "EAFNOSUPPORT" and not fails(socket.socket, socket.AF_INET)
 assert fails(os.sched_setaffinity, 0, [0]) == "EPERM"
 assert fails(os.memfd_create, "hidden") == "ENOSYS"
 """)

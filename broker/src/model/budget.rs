@@ -2,7 +2,12 @@
 
 use std::{collections::HashMap, fmt, sync::Mutex};
 
-use openchia_protocol::{evidence::Charge, manifest::Slot, text::Name, units::Usd};
+use openchia_protocol::{
+    evidence::{Charge, Spend},
+    manifest::Slot,
+    text::Name,
+    units::Usd,
+};
 use serde::Serialize;
 use tokio::sync::Notify;
 
@@ -195,6 +200,11 @@ impl Books {
         own.usd.settle_usd(reserved, charged);
         run.settle_usd(reserved, charged);
         self.settled.notify_waiters();
+    }
+
+    pub fn carry(&self, sandbox: &str, slot: &Name, spend: &Spend) {
+        lock(&self.accounts).of(sandbox, slot).1.calls += spend.calls;
+        self.settle(sandbox, slot, Charge::default(), Charge { tokens: spend.tokens, usd: spend.usd });
     }
 
     pub fn left(&self, sandbox: &str, name: &Name, slot: &Slot) -> Left {

@@ -1,206 +1,244 @@
-//! `evidence`: one screen that says what ran, who approved it, what it touched and what it cost.
+//! `evidence` and `report`.
+
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use openchia::{
-    Result,
-    store::{
-        StoredRun,
-        blobs::Blobs,
-        key,
-        verify::{Evidence, Verified},
-    },
+    Error, Result,
+    review::{Reviewed, difference, readable, report, transcript},
+    store::verify::Evidence,
+    terminal::{escape, escape_lines, note},
 };
 use openchia_protocol::{
-    Digest,
-    evidence::{Blob, Enforcement, Exchanges, Kind, Launched, Runtime, Source, Summary},
+    evidence::{Blob, Exchange},
     units::Size,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
-    Exit, Shell, packages,
+    Exit, Shell,
     print::{self, Table},
-    proof, receipt,
+    proof::{Subject, Trust, write_file},
+    screen,
 };
 
-const MAX_LINES: usize = 8;
+/// The most of one body that is shown.
+const BODY_BYTES: u64 = 16 << 20;
 
 #[derive(Args)]
 pub struct Review {
-    /// A run's id, the start of one, or `last`
-    #[arg(default_value = "last")]
-    run: String,
+    #[command(flatten)]
+    subject: Subject,
+    /// List every exchange
+    #[arg(long, group = "view")]
+    exchanges: bool,
+    /// Show one exchange with its headers and bodies
+    #[arg(long, value_name = "N", group = "view")]
+    exchange: Option<u64>,
+    /// Show the model calls as a conversation
+    #[arg(long, group = "view")]
+    transcript: bool,
+    /// Show where two runs part
+    #[arg(long, num_args = 2, value_names = ["A", "B"], group = "view", conflicts_with = "run")]
+    diff: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Report {
+    #[command(flatten)]
+    subject: Subject,
+    /// The page to write, or - for stdout
+    #[arg(long, short, value_name = "FILE")]
+    output: PathBuf,
+    /// Leave out bodies, transcripts, logs and outputs
+    #[arg(long)]
+    no_content: bool,
+}
+
+fn open(shell: &Shell, name: &Path, trust: &Trust) -> Result<Reviewed> {
+    Reviewed::of(Evidence::find(&shell.home, name)?, &trust.keys(shell)?)
+}
+
+/// For the views that have no line of their own for the verdict.
+fn warn_if_unverified(run: &Reviewed) {
+    if let (Err(error), Some(_)) = (&run.verdict, &run.summary.ended) {
+        note(format!("run {} DOES NOT VERIFY: {error}", run.started().run));
+    }
 }
 
 impl Review {
     pub fn run(self, shell: &Shell) -> Exit {
-        let run = StoredRun::find(&shell.home, &self.run)?;
-        let (mut summary, mut exchanges) = (Summary::default(), Exchanges::default());
-        run.read(|record| {
-            exchanges.add(&record);
-            summary.add(record);
-        })?;
-        let evidence = Evidence::of_run(&run)?;
-        let verdict = evidence.verify(&key::trusted(&shell.home, &shell.config, &[])?, drop);
-        if shell.json {
-            let mut whole = overview(&summary);
-            whole["verified"] = verdict.is_ok().into();
-            whole["result"] = summary
-                .result
-                .and_then(|result| serde_json::from_slice(&evidence.blobs.read(result).ok()?).ok())
-                .unwrap_or_default();
-            whole["exchanges"] =
-                json!(exchanges.0.values().filter(|exchange| exchange.kind != Kind::Local).collect::<Vec<_>>());
-            return print::json(&whole);
+        let Subject { run, trust } = &self.subject;
+        if let [first, second] = &self.diff[..] {
+            return diff(shell, &open(shell, first, trust)?, &open(shell, second, trust)?);
         }
-        print::text(screen(&summary, &evidence.blobs, &verdict).render())
-    }
-}
-
-/// Everything but the exchanges.
-pub fn overview(summary: &Summary) -> Value {
-    let (started, ending, launched) =
-        (summary.started.as_ref(), summary.ended.as_ref().map(|(_, ending)| ending), summary.launched.as_ref());
-    let mut overview = json!({
-        "run": null,
-        "status": ending.map_or(openchia::store::index::RUNNING, |ending| ending.status.as_str()),
-        "exit_code": null,
-        "executor": "none",
-        "started": started.map(|(time, _)| time),
-        "ended": summary.ended.as_ref().map(|(time, _)| time),
-    });
-    let rest = json!({
-        "usage": summary.usage, "hosts": summary.hosts, "spend": summary.models, "denied": summary.denied, "denials": summary.denials,
-        "logs": summary.logs, "outputs": summary.outputs, "skipped_outputs": summary.skipped,
-    });
-    for part in [json!(started.map(|(_, started)| started)), json!(ending), json!(launched), rest] {
-        if let (Value::Object(whole), Value::Object(part)) = (&mut overview, part) {
-            whole.extend(part);
+        let run = open(shell, run, trust)?;
+        if self.exchanges || self.transcript || self.exchange.is_some() {
+            warn_if_unverified(&run);
+        }
+        match self.exchange {
+            Some(id) => one_exchange(shell, &run, id),
+            None if self.transcript => conversation(shell, &run),
+            None if self.exchanges && shell.json => print::json(&run.outward().collect::<Vec<_>>()),
+            None if self.exchanges => print::text(listing(run.outward()).render()),
+            None if shell.json => {
+                let mut whole = screen::overview(&run.summary);
+                whole["verified"] = run.verdict.is_ok().into();
+                whole["result"] = run
+                    .summary
+                    .result
+                    .and_then(|result| serde_json::from_slice(&run.evidence.blobs.read(result).ok()?).ok())
+                    .unwrap_or_default();
+                whole["exchanges"] = json!(run.outward().collect::<Vec<_>>());
+                print::json(&whole)
+            }
+            None => {
+                let mut table = screen::screen(&run.summary, &run.evidence.blobs, &run.verdict);
+                table.section(
+                    "More",
+                    run.outward().next().map(|_| "--exchanges, --exchange N, --transcript, or `openchia report`"),
+                );
+                print::text(table.render())
+            }
         }
     }
-    overview
 }
 
-/// The first few lines, and how many more there are.
-fn some(lines: impl ExactSizeIterator<Item = String>) -> impl Iterator<Item = String> {
-    let more = lines.len().saturating_sub(MAX_LINES);
-    lines.take(MAX_LINES).chain((more > 0).then(|| format!("and {more} more; --json has all")))
-}
-
-fn excerpt(text: &str) -> String {
-    text.chars().take(300).chain(text.chars().nth(300).map(|_| '…')).collect()
-}
-
-pub fn screen(summary: &Summary, blobs: &Blobs, verdict: &Result<Verified>) -> Table {
+fn listing<'a>(exchanges: impl Iterator<Item = &'a Exchange>) -> Table {
     let mut table = Table::default();
-    let Some((time, started)) = &summary.started else { return table };
-    let text_of = |blob: Blob| blobs.read(blob).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    let state = summary.ended.as_ref().map_or("is running".into(), |(_, ending)| {
-        format!(
-            "{} (exit {}){}",
-            ending.status,
-            ending.exit_code,
-            if ending.recovered { ", recovered after a crash" } else { "" }
-        )
-    });
-    table.field("Run", format_args!("{} {state}", started.run));
-    table.section("Because", summary.ended.iter().filter_map(|(_, ending)| ending.reason.as_ref()));
-    match verdict {
-        Ok(verified) => table.field("Evidence", proof::describe(verified)),
-        Err(_) if summary.ended.is_none() => table.field("Evidence", "not sealed yet"),
-        Err(error) => table.field("Evidence", format_args!("DOES NOT VERIFY: {error}")),
+    table.row(["N", "OUTCOME", "STATUS", "RULE", "TOOK", "RECEIVED", "REQUEST"]);
+    for exchange in exchanges {
+        table.row([
+            exchange.id.to_string(),
+            exchange.outcome.to_string(),
+            print::list(exchange.status),
+            print::list(&exchange.rule),
+            print::list(exchange.duration_ms.map(|took| format!("{took:.1} ms"))),
+            print::list(exchange.response_body.map(|body| Size(body.bytes).approximate())),
+            exchange.line(),
+        ]);
     }
-    let took = summary.duration().map(|took| format!(", and took {}", print::duration(took))).unwrap_or_default();
-    table.field("Started", format_args!("{} by {}{took}", print::time(*time), started.user));
-    table.field("Package", format_args!("{} {}", started.name, started.package));
-    table.field("Approval", started.approval.as_ref().map_or("none was needed".into(), packages::approved));
-    table.section(
-        "Command",
-        text_of(started.command).map(|words| excerpt(&print::command(words.split_terminator('\0')))),
-    );
-    if let Some(launched) = &summary.launched {
-        sandbox(&mut table, launched);
-    }
-    table.section(
-        "Used",
-        summary.usage.map(|usage| {
-            let (memory, files) =
-                (Size(usage.peak_memory_bytes).approximate(), Size(usage.peak_scratch_bytes).approximate());
-            format!(
-                "{} ms of CPU; at most {memory} of memory, {files} of scratch and {} processes",
-                usage.cpu_ms, usage.peak_processes
-            )
-        }),
-    );
-
-    table.section(
-        "Denied",
-        some(
-            summary
-                .denials
-                .iter()
-                .map(|denials| format!("{} × {}: {}", denials.count, denials.request, denials.reason)),
-        ),
-    );
-    table.section(
-        "Hosts",
-        some(summary.hosts.iter().map(|(host, traffic)| {
-            let failed = if traffic.failed > 0 { format!(", {} failed", traffic.failed) } else { String::new() };
-            format!(
-                "{host}: {}{failed}, {} received",
-                print::count(traffic.requests, "request"),
-                Size(traffic.bytes_received).approximate()
-            )
-        })),
-    );
-    table.section("Hosts", summary.hosts.is_empty().then_some("none was contacted"));
-    table.section(
-        "Models",
-        some(summary.models.iter().map(|(slot, spend)| format!("{slot}: {}", receipt::spend(spend)))),
-    );
-    let sized =
-        |name: &str, bytes, digest: Digest| format!("{name} ({}, {})", Size(bytes).approximate(), digest.short());
-    table.section(
-        "Inputs",
-        some(started.inputs.iter().map(|input| sized(&input.name, input.bytes, input.file.unwrap_or(input.snapshot)))),
-    );
-    table.section(
-        "Outputs",
-        some(summary.outputs.iter().map(|output| sized(&output.path, output.content.bytes, output.content.digest))),
-    );
-    table.section("Logs", summary.logs.iter().map(|(stream, blob)| sized(stream.as_str(), blob.bytes, blob.digest)));
-    table.section("Result", summary.result.and_then(text_of).map(|result| excerpt(&result)));
     table
 }
 
-fn sandbox(table: &mut Table, launched: &Launched) {
-    let passed_over = launched.passed_over.iter().map(|(executor, reason)| format!("not {executor}, since {reason}"));
-    table.section("Executor", [launched.executor.to_string()].into_iter().chain(passed_over));
-    match &launched.runtime {
-        Runtime::Image { reference, digest } => table.field("Runtime", format_args!("{reference} {digest}")),
-        Runtime::Host { files, observed } => table.field(
-            "Runtime",
-            format_args!("{} by digest; observed: {}", print::count(files.len(), "file"), observed.join(" ")),
-        ),
+fn one_exchange(shell: &Shell, run: &Reviewed, id: u64) -> Exit {
+    let exchange = run
+        .exchanges
+        .0
+        .get(&id)
+        .ok_or_else(|| Error::input(format_args!("the run has no exchange {id}")).next("--exchanges lists them"))?;
+    let content = |blob: Option<Blob>| blob.and_then(|blob| run.evidence.blobs.excerpt(blob, BODY_BYTES));
+    let parts = [
+        ("request_head", Some(exchange.request_head)),
+        ("request_body", exchange.request_body),
+        ("response_head", exchange.response_head),
+        ("response_body", exchange.response_body),
+    ];
+    if shell.json {
+        let mut whole = json!(exchange);
+        parts.into_iter().for_each(|(name, blob)| {
+            whole["content"][name] = json!(content(blob).as_deref().map(String::from_utf8_lossy))
+        });
+        return print::json(&whole);
     }
-    for (label, source) in [("Inspected", Source::Inspected), ("Reported", Source::Reported)] {
-        let facts: Vec<_> = launched
-            .protections
-            .iter()
-            .filter(|(_, fact)| fact.source == source)
-            .map(|(name, fact)| format!("{name}: {}", fact.value))
-            .collect();
-        table.section(label, facts.chunks(3).map(|line| line.join("; ")));
-    }
-    for enforcement in Enforcement::ALL {
-        let held = launched
-            .enforcement
-            .iter()
-            .filter(|(_, by)| *by == enforcement)
-            .map(|(ceiling, _)| format!("{ceiling} {}", launched.limits.describe(*ceiling)));
-        table.field(
-            if *enforcement == Enforcement::Kernel { "Limits" } else { "" },
-            format_args!("{enforcement}: {}", print::list(held)),
+    let mut details = Table::default();
+    details.section("Because", &exchange.reason);
+    details.section("Credential", &exchange.credential);
+    details.section(
+        "Attempts",
+        exchange.attempts.iter().enumerate().map(|(index, attempt)| {
+            let settled = exchange.settlements.get(index).map(|settled| {
+                let cost = settled.charged.usd.map(|usd| format!(", ${usd}")).unwrap_or_default();
+                format!("{} tokens{cost}, {} {}", settled.charged.tokens, settled.basis, print::list(&settled.failure))
+            });
+            format!(
+                "{} on {} at {}, cap {}: {}",
+                attempt.route,
+                attempt.model,
+                attempt.host,
+                attempt.output_cap,
+                settled.unwrap_or("never settled".into())
+            )
+        }),
+    );
+    let mut text = listing([exchange].into_iter()).render() + &details.render();
+    for (name, blob) in parts.into_iter().filter_map(|(name, blob)| Some((name, blob.filter(|blob| blob.bytes > 0)?))) {
+        let shown = content(Some(blob)).map_or("(not kept here)".into(), |bytes| readable(&bytes));
+        text += &format!(
+            "\n{} ({}, {})\n{}",
+            name.replace('_', " "),
+            Size(blob.bytes).approximate(),
+            blob.digest.short(),
+            quoted(&shown)
         );
+    }
+    print::text(text)
+}
+
+/// The margin keeps a run's text from passing for ours.
+fn quoted(text: &str) -> String {
+    escape_lines(text).lines().map(|line| format!("  | {line}\n")).collect()
+}
+
+fn conversation(shell: &Shell, run: &Reviewed) -> Exit {
+    let mut turns = transcript::turns(run.outward(), &run.evidence.blobs).peekable();
+    if shell.json {
+        return print::json(&turns.collect::<Vec<_>>());
+    }
+    if turns.peek().is_none() {
+        return print::line("The run called no model.");
+    }
+    turns.try_fold(0, |_, turn| {
+        print::text(format!("{} (exchange {})\n{}", escape(&turn.role), turn.exchange, quoted(&turn.text)))
+    })
+}
+
+fn diff(shell: &Shell, first: &Reviewed, second: &Reviewed) -> Exit {
+    [first, second].into_iter().for_each(warn_if_unverified);
+    let found = difference::of_runs(first, second);
+    if shell.json {
+        return print::json(&found);
+    }
+    let mut table = Table::default();
+    table.field(
+        "Runs",
+        format_args!(
+            "{} and {}{}",
+            first.started().run,
+            second.started().run,
+            if found.same { " do not differ" } else { "" }
+        ),
+    );
+    table.section("Set-up", &found.setup);
+    table.section(
+        "Exchanges",
+        found.first_exchange.iter().flat_map(|parting| [parting.what.as_str()].into_iter().chain(parting.diff.lines())),
+    );
+    table.section("Results", &found.results);
+    print::text(table.render())
+}
+
+impl Report {
+    pub fn run(self, shell: &Shell) -> Exit {
+        let mut run = open(shell, &self.subject.run, &self.subject.trust)?;
+        warn_if_unverified(&run);
+        if self.no_content {
+            run.evidence.blobs = Default::default();
+        }
+        let page = report::page(
+            &run,
+            screen::screen(&run.summary, &run.evidence.blobs, &run.verdict).rows(),
+            !self.no_content,
+        );
+        write_file(&self.output, |file| Ok(file.write_all(page.as_bytes())?))?;
+        if self.output == Path::new("-") {
+            return Ok(0);
+        }
+        let said = format!("wrote {}", self.output.display());
+        print::either(
+            shell.json,
+            &json!({"run": run.started().run, "report": self.output, "verified": run.verdict.is_ok()}),
+            said,
+        )
     }
 }

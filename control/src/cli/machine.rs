@@ -15,7 +15,6 @@ use serde_json::json;
 use super::{
     Cli, Exit, Shell,
     print::{self, Table},
-    run::default_image,
 };
 
 #[derive(Args)]
@@ -44,7 +43,7 @@ pub struct Man {
 
 impl Doctor {
     pub async fn run(self, shell: &Shell) -> Exit {
-        let diagnosis = diagnose(&shell.home, &default_image()).await;
+        let diagnosis = diagnose(&shell.home).await;
         if shell.json {
             print::json(&diagnosis)?;
         } else {

@@ -1,7 +1,9 @@
 //! The commands, and what all of them share.
 
+mod again;
 mod console;
 mod evidence;
+mod gc;
 mod init;
 mod logs;
 mod machine;
@@ -11,6 +13,7 @@ mod proof;
 mod providers;
 mod receipt;
 mod run;
+mod screen;
 mod search;
 
 use std::io;
@@ -58,10 +61,24 @@ enum Command {
     Outputs(logs::Outputs),
     /// Review a run
     Evidence(evidence::Review),
+    /// Write a run as one HTML page
+    Report(evidence::Report),
+    /// Run again with every answer served from the record: no network, credentials or cost
+    Replay(again::Replay),
+    /// Replay what an unfinished run recorded, then go on live
+    Resume(again::Resume),
     /// Cancel a run: ask, wait, then kill
     Stop(run::Stop),
     /// Check a run or a bundle, offline
     Verify(proof::Verify),
+    /// Write a run's evidence as a portable bundle
+    Export(proof::Export),
+    /// List the signed log of approvals, keys and runs
+    Ledger(proof::LedgerCommand),
+    /// Free space in the store
+    Gc(gc::Gc),
+    /// Print the JSON Schema of an evidence format
+    Schema(proof::Schema),
     /// Print the public key as PEM
     Key(proof::Key),
     /// Try each executor, and check the config, credentials and store
@@ -117,6 +134,7 @@ async fn dispatch(Cli { command, json }: Cli) -> Exit {
     let config = match &command {
         Command::Completions(arguments) => return arguments.print(),
         Command::Man(arguments) => return arguments.print(),
+        Command::Schema(arguments) => return arguments.print(),
         Command::Init(arguments) => return arguments.run(&home, json),
         // It reports a bad config itself.
         Command::Doctor(_) => Config::load(&home).unwrap_or_default(),
@@ -138,9 +156,17 @@ async fn dispatch(Cli { command, json }: Cli) -> Exit {
         Command::Evidence(arguments) => arguments.run(shell),
         Command::Stop(arguments) => arguments.run(shell).await,
         Command::Verify(arguments) => arguments.run(shell),
+        Command::Report(arguments) => arguments.run(shell),
+        Command::Replay(arguments) => arguments.run(shell).await,
+        Command::Resume(arguments) => arguments.run(shell).await,
+        Command::Export(arguments) => arguments.run(shell),
+        Command::Ledger(arguments) => arguments.run(shell).await,
+        Command::Gc(arguments) => arguments.run(shell).await,
         Command::Key(arguments) => arguments.run(shell).await,
         Command::Doctor(arguments) => arguments.run(shell).await,
         Command::Models(arguments) => arguments.run(shell).await,
-        Command::Completions(_) | Command::Man(_) | Command::Init(_) => unreachable!("they returned above"),
+        Command::Completions(_) | Command::Man(_) | Command::Schema(_) | Command::Init(_) => {
+            unreachable!("they returned above")
+        }
     }
 }

@@ -57,6 +57,10 @@ impl Table {
         lines.into_iter().enumerate().for_each(|(index, line)| self.field(if index == 0 { label } else { "" }, line));
     }
 
+    pub fn rows(&self) -> &[Vec<String>] {
+        &self.0
+    }
+
     pub fn render(&self) -> String {
         let width = |column: usize| {
             self.0.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)

@@ -8,7 +8,7 @@ use openchia::{
 };
 use openchia_protocol::evidence::{Spend, Status};
 
-use super::{Shell, evidence, print};
+use super::{Shell, print, screen};
 
 const MAX_DENIALS_SHOWN: usize = 5;
 
@@ -24,7 +24,7 @@ pub fn spend(spend: &Spend) -> String {
 pub fn print(shell: &Shell, sealed: &Sealed, delivered_to: Option<&Path>, quiet: bool) {
     let Sealed { run, ending, summary, .. } = sealed;
     if shell.json {
-        return eprintln!("{}", escape_json(&evidence::overview(summary).to_string()));
+        return eprintln!("{}", escape_json(&screen::overview(summary).to_string()));
     }
     for denials in summary.denials.iter().take(MAX_DENIALS_SHOWN) {
         let more = if denials.count > 1 { format!(" and {} like it", denials.count - 1) } else { String::new() };
@@ -48,6 +48,7 @@ pub fn print(shell: &Shell, sealed: &Sealed, delivered_to: Option<&Path>, quiet:
     let mut parts = vec![format!("run {} {}{exit} in {took}{executor}", run.id, ending.status)];
     let requests: u64 = summary.hosts.values().map(|traffic| traffic.requests).sum();
     parts.extend((requests > 0).then(|| print::count(requests, "request")));
+    parts.extend((summary.replayed > 0).then(|| format!("{} replayed", summary.replayed)));
     parts.extend((summary.denied > 0).then(|| format!("{} denied", summary.denied)));
     parts.extend(summary.models.iter().map(|(slot, spent)| format!("{slot}: {}", spend(spent))));
     if !summary.outputs.is_empty() {

@@ -13,10 +13,10 @@ use clap::{
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use openchia::{
     Error, Fault, Result,
-    launch::{DEFAULT_IMAGE, choice::Choice},
+    launch::choice::Choice,
     package::{Admitted, Package, admit},
-    run::{self, Request, deliver},
-    store::{StoredRun, blobs::Blobs, live, recovery},
+    run::{self, Console, Request, Sealed, deliver},
+    store::{StoredRun, blobs::Blobs, gc, live, recovery},
 };
 use openchia_protocol::{limits::SomeLimits, text::Name, units::Usd};
 
@@ -69,10 +69,10 @@ pub struct Launch {
     out: Option<PathBuf>,
     /// auto, systemd, native or container
     #[arg(long, env = "OPENCHIA_RUN_EXECUTOR", default_value = "auto")]
-    executor: Choice,
+    pub executor: Choice,
     /// Print no receipt unless something went wrong
     #[arg(long, short)]
-    quiet: bool,
+    pub quiet: bool,
 }
 
 #[derive(Args)]
@@ -94,21 +94,17 @@ fn input(text: OsString) -> Result<(Name, PathBuf), String> {
     Ok((String::from_utf8_lossy(name).parse().map_err(|error| format!("{error}"))?, path))
 }
 
-pub fn default_image() -> String {
-    std::env::var("OPENCHIA_CONTAINER_IMAGE")
-        .ok()
-        .filter(|image| !image.is_empty())
-        .unwrap_or_else(|| DEFAULT_IMAGE.into())
-}
-
 impl Run {
     pub async fn run(self, shell: &Shell) -> Exit {
         let package = Package::find(&shell.home, &shell.config, &self.package).await?;
         let admitted = admit_or_ask(shell, package, !self.args.is_empty(), self.budget).await?;
         let command = admitted.package.manifest.command.iter().map(Into::into).chain(self.args).collect();
-        let request =
-            Request { inputs: self.inputs.named, budget: self.budget, ..self.launch.request(admitted, command) };
-        self.launch.run(shell, request).await
+        let request = Request {
+            inputs: self.inputs.named,
+            budget: self.budget,
+            ..Request::new(admitted, command, self.launch.executor)
+        };
+        Ok(self.launch.run(shell, request, console(self.launch.quiet)?).await?.ending.exit_code)
     }
 }
 
@@ -123,9 +119,9 @@ impl Exec {
         }
         let package = Package::for_command(&shell.home, &shell.config, &self.command, &self.files, limits)?;
         let admitted = admit_or_ask(shell, package, false, None).await?;
-        self.launch
-            .run(shell, Request { inputs: self.inputs.named, ..self.launch.request(admitted, self.command) })
-            .await
+        let request =
+            Request { inputs: self.inputs.named, ..Request::new(admitted, self.command, self.launch.executor) };
+        Ok(self.launch.run(shell, request, console(self.launch.quiet)?).await?.ending.exit_code)
     }
 }
 
@@ -139,16 +135,12 @@ pub async fn admit_or_ask(shell: &Shell, package: Package, has_args: bool, budge
 }
 
 impl Launch {
-    pub fn request(&self, admitted: Admitted, command: Vec<OsString>) -> Request {
-        Request::new(admitted, command, self.executor, &default_image())
-    }
-
-    pub async fn run(&self, shell: &Shell, request: Request) -> Exit {
+    pub async fn run(&self, shell: &Shell, request: Request, console: Console) -> Result<Sealed> {
         self.out.as_deref().map(deliver::check_folder).transpose()?;
         // Each open exchange holds a socket and may hold a file.
         let _ = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(10_240)), hard));
-        let sealed = run::run(&shell.home, &shell.config, request, console(self.quiet)?).await?;
+        let sealed = run::run(&shell.home, &shell.config, request, console).await?;
 
         let folder = self.out.as_deref().map(|pattern| deliver::folder_for(pattern, &sealed.run.id));
         let deliver = |folder: &PathBuf| {
@@ -156,7 +148,11 @@ impl Launch {
         };
         let delivered = folder.as_ref().map(deliver).transpose();
         receipt::print(shell, &sealed, folder.as_deref().filter(|_| delivered.is_ok()), self.quiet);
-        delivered.map(|_| sealed.ending.exit_code)
+        // Outputs are the one content that waits in such a store, until it has been delivered.
+        if delivered?.is_some() && shell.config.host.digests_only {
+            gc::drop_content(&sealed.run)?;
+        }
+        Ok(sealed)
     }
 }
 

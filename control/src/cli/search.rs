@@ -1,6 +1,6 @@
 //! `runs` and `stats`.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
 use jiff::{
@@ -20,6 +20,7 @@ use serde_json::Value;
 use super::{
     Exit, Shell,
     print::{self, Table},
+    proof::Trust,
 };
 
 #[derive(Args)]
@@ -66,6 +67,11 @@ struct Search {
     /// Had a request denied
     #[arg(long)]
     denied: bool,
+    /// Search the bundles in this folder, and not the store. Those that do not verify are named and left out
+    #[arg(long, value_name = "DIR")]
+    bundles: Option<PathBuf>,
+    #[command(flatten)]
+    trust: Trust,
     /// Report as CSV
     #[arg(long, conflicts_with = "json")]
     csv: bool,
@@ -79,7 +85,7 @@ fn status(text: &str) -> Result<String, openchia_protocol::text::Invalid> {
     }
 }
 
-fn when(text: &str) -> Result<Timestamp, &'static str> {
+pub fn when(text: &str) -> Result<Timestamp, &'static str> {
     let civil = || text.parse::<DateTime>().or_else(|_| text.parse::<Date>().map(Into::into)).ok();
     let age = || {
         Timestamp::now().checked_sub(text.parse::<Span>().ok().filter(|_| text.contains(char::is_alphabetic))?.0).ok()
@@ -103,7 +109,11 @@ impl Search {
             host: host.clone(),
             denied: *denied,
         };
-        Ok((Index::open(&shell.home)?, filter))
+        let index = match &self.bundles {
+            Some(folder) => Index::of_bundles(folder, &self.trust.keys(shell)?)?,
+            None => Index::open(&shell.home)?,
+        };
+        Ok((index, filter))
     }
 
     fn report<T: Serialize>(
@@ -140,7 +150,7 @@ impl Runs {
                 row.run.clone(),
                 print::time(row.started),
                 row.name.clone(),
-                row.status.clone(),
+                format!("{}{}", row.status, if row.replay_of.is_some() { " (replay)" } else { "" }),
                 row.duration_ms.map(|took| print::duration(Duration::from_millis(took as u64))).unwrap_or_default(),
                 row.requests.to_string(),
                 row.denied.to_string(),

@@ -10,7 +10,7 @@ pub mod worker;
 
 use std::ffi::OsString;
 
-pub use container::{DEFAULT_IMAGE, WORKER_FILE as WORKER_IN_CONTAINER, image_digest};
+pub use container::{WORKER_FILE as WORKER_IN_CONTAINER, default_image, image_digest, remove_unused_volumes};
 pub use facts::Inspection;
 use futures_util::future::BoxFuture;
 use openchia_protocol::{

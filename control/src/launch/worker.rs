@@ -41,6 +41,10 @@ impl Worker {
         Ok(Some(Self { file, digest: *digest }))
     }
 
+    pub fn is_carried(digest: Digest) -> bool {
+        CARRIED.iter().any(|(_, carried, _)| *carried == digest)
+    }
+
     pub fn for_this_machine(home: &Home, config: &Config) -> Result<Self> {
         match &config.host.worker {
             Some(file) => Self::at(file.clone()),

@@ -13,7 +13,7 @@ use openchia_protocol::{
 
 use crate::{
     OnFile, Result,
-    home::{Home, Versioned, find_by_prefix, if_present, sync_parent, user_name, write_whole},
+    home::{Home, Versioned, find_by_prefix, if_present, names_in, sync_parent, user_name, write_whole},
     store::ledger::{Fact, Ledger},
 };
 
@@ -26,6 +26,13 @@ pub fn find(home: &Home, package: Digest) -> Result<Option<Approval>> {
     let approval =
         if_present(fs::read(&file).and_then(|bytes| Versioned::<Approval>::decode(&bytes))).on("read", &file)?;
     Ok(approval.filter(|approval| approval.package == package))
+}
+
+pub fn all(home: &Home) -> Result<Vec<Digest>> {
+    Ok(names_in(&home.data.join("approvals"))?
+        .iter()
+        .filter_map(|file| file.strip_suffix(".json")?.parse().ok())
+        .collect())
 }
 
 /// The approved package whose id starts with this, unless it names a folder.

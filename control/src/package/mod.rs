@@ -12,7 +12,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub use admission::{Admitted, admit, approval_reasons};
+pub use admission::{Admitted, admit, admit_for_replay, approval_reasons};
 pub use image_lock::ImageLock;
 use openchia_protocol::{
     Digest,

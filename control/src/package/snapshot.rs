@@ -6,6 +6,7 @@ use std::{
     io::{self, Read, Write},
     os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink},
     path::{Component, Path, PathBuf},
+    time::SystemTime,
 };
 
 use openchia_protocol::{
@@ -22,7 +23,10 @@ use crate::{
     Error, Fault, OnFile, Result,
     config::Config,
     home::{Home, in_private_folder},
-    store::key,
+    store::{
+        blobs::{Blobs, Extent},
+        key,
+    },
     terminal::Meter,
 };
 
@@ -61,6 +65,28 @@ pub fn discard_if_damaged(home: &Home, digest: Digest) -> Error {
     }
 }
 
+/// Also marks it as in use, which keeps `gc` away for a while.
+pub fn require(home: &Home, digest: Digest) -> Result<()> {
+    File::open(folder(home, digest)).and_then(|folder| folder.set_modified(SystemTime::now())).map_err(|_| {
+        Error::evidence(format_args!("the package or input {digest} is not kept here"))
+            .next("it was pruned; a bundle needs `export --with-content`")
+    })
+}
+
+/// Brings a snapshot from a bundle into the store.
+pub fn restore(home: &Home, tree: Tree, blobs: &Blobs) -> Result<()> {
+    let mut draft = Draft::new(home, &Config::default(), Path::new("the bundle"));
+    for (name, node) in &tree.0 {
+        if let Node::File { digest, .. } = node {
+            let extent = &blobs.places[digest];
+            draft.bytes += extent.bytes;
+            draft.files.insert(name.clone(), Origin::Bundle(extent.clone()));
+        }
+    }
+    draft.tree = tree;
+    if draft.bytes > MAX_BYTES.0 { Err(draft.too_large()) } else { draft.commit().map(drop) }
+}
+
 pub fn input(home: &Home, config: &Config, name: &Name, path: &Path) -> Result<Input> {
     let metadata = fs::metadata(path).on(&format!("read the input `{name}` at"), path)?;
     let mut draft = Draft::new(home, config, path);
@@ -80,6 +106,7 @@ pub fn input(home: &Home, config: &Config, name: &Name, path: &Path) -> Result<I
 enum Origin {
     Disk(PathBuf, Box<Metadata>),
     Content(Vec<u8>),
+    Bundle(Extent),
 }
 
 pub struct Stored {
@@ -209,6 +236,7 @@ impl<'a> Draft<'a> {
         let (mut meter, mut done) = (Meter::new(format!("reading {}", self.subject.display())), 0);
         for (name, origin) in &self.files {
             let node = match origin {
+                Origin::Bundle(_) => continue,
                 Origin::Content(content) => Node::File { digest: Digest::of(content), executable: false },
                 Origin::Disk(path, metadata) => {
                     meter.show(done, self.bytes);
@@ -226,11 +254,14 @@ impl<'a> Draft<'a> {
                 self.tree.0.insert(parent.into(), Node::Folder);
             }
         }
-        walk::check_links(&self.tree, self.subject)?;
+        self.commit()
+    }
 
+    fn commit(self) -> Result<Stored> {
+        walk::check_links(&self.tree, self.subject)?;
         let digest = self.tree.digest();
         let place = folder(self.home, digest);
-        if !place.exists() {
+        if require(self.home, digest).is_err() {
             let staging =
                 in_private_folder(&place, || tempfile::tempdir_in(root(self.home))).on("write to", root(self.home))?;
             self.copy_to(staging.path())?;
@@ -262,6 +293,7 @@ impl<'a> Draft<'a> {
                 Node::File { digest, executable } => (digest, executable),
             };
             let mut from: Box<dyn Read> = match &self.files[name] {
+                Origin::Bundle(extent) => Box::new(extent.open()?),
                 Origin::Content(content) => Box::new(&content[..]),
                 Origin::Disk(path, _) => Box::new(
                     OpenOptions::new().read(true).custom_flags(nix::libc::O_NOFOLLOW).open(path).on("read", path)?,

@@ -1,10 +1,12 @@
 //! A run from its first record to its seal.
 
+pub mod again;
 mod context;
 mod day;
 pub mod deliver;
 mod handshake;
 mod plan;
+pub mod recording;
 mod session;
 mod streams;
 
@@ -20,7 +22,7 @@ use handshake::Failure;
 use openchia_broker::{Broker, Progress};
 use openchia_protocol::{
     Digest,
-    evidence::{Ending, Event, Executor, FORMAT, MAIN_SANDBOX, Started, Status, Summary},
+    evidence::{Ending, Event, Executor, FORMAT, MAIN_SANDBOX, Predecessor, Started, Status, Summary},
     text::Name,
     units::Usd,
 };
@@ -29,7 +31,7 @@ use tokio::sync::watch;
 use crate::{
     Error, OnFile, Result,
     config::Config,
-    home::{Home, random_id, user_name},
+    home::{Home, random_id, user_name, write_once},
     launch::{self, choice::Choice},
     package::{Admitted, snapshot},
     runtime::HostRuntime,
@@ -51,11 +53,21 @@ pub struct Request {
     pub executor: Choice,
     pub default_image: String,
     pub budget: Option<Usd>,
+    /// For a replay or a resume, which bring their own inputs.
+    pub again: Option<again::Again>,
 }
 
 impl Request {
-    pub fn new(admitted: Admitted, command: Vec<OsString>, executor: Choice, default_image: &str) -> Self {
-        Self { admitted, command, inputs: Vec::new(), executor, default_image: default_image.into(), budget: None }
+    pub fn new(admitted: Admitted, command: Vec<OsString>, executor: Choice) -> Self {
+        Self {
+            admitted,
+            command,
+            inputs: Vec::new(),
+            executor,
+            default_image: launch::default_image(),
+            budget: None,
+            again: None,
+        }
     }
 }
 
@@ -93,7 +105,10 @@ pub async fn run(home: &Home, config: &Config, request: Request, mut console: Co
     let candidates = request.executor.candidates(home, config, package.image.is_some())?;
     let uses_host = candidates.to_try.iter().any(|executor| *executor != Executor::Container);
     let host_runtime = uses_host.then(|| HostRuntime::resolve(home, config, package, &command[0])).transpose()?;
-    let inputs = snapshot_inputs(home, config, &request.inputs)?;
+    let inputs = request
+        .again
+        .as_ref()
+        .map_or_else(|| snapshot_inputs(home, config, &request.inputs), |again| Ok(again.inputs.clone()))?;
     let shared = Arc::new(openchia_broker::Run::new(request.budget));
     for name in config.broker.credentials_for(&admitted.authority) {
         let unavailable =
@@ -106,8 +121,12 @@ pub async fn run(home: &Home, config: &Config, request: Request, mut console: Co
     let ledger = Ledger::open(home, config).await?;
 
     let run = StoredRun::at(home, &random_id());
+    let predecessor = request.again.as_ref().map(|again| again.predecessor.clone());
+    if let Some(Predecessor::Resumed { run: earlier, .. }) = &predecessor {
+        claim_resume(home, earlier, &run.id)?;
+    }
     let marker = Marker::create(home, &run.id)?;
-    let journal = Arc::new(Journal::create(run.clone(), true)?);
+    let journal = Arc::new(Journal::create(run.clone(), !config.host.digests_only)?);
     let words: Vec<u8> = command.iter().flat_map(|word| word.as_encoded_bytes().iter().copied().chain([0])).collect();
     let started = Started {
         format: FORMAT,
@@ -122,14 +141,21 @@ pub async fn run(home: &Home, config: &Config, request: Request, mut console: Co
         config: config.record(&admitted.authority),
         policies: POLICIES,
         budget_usd: request.budget,
+        own_words: package.manifest.command.len() as u32,
+        predecessor,
     };
+    let carried = started.carried().cloned().unwrap_or_default();
     journal.record(None, Event::Started(started.into())).on("write to", &run.folder)?;
     ledger.append(Fact::Started { run: run.id.clone(), package: package.id })?;
 
     let progress = std::mem::replace(&mut console.progress, Box::new(drop));
     let context = Arc::new(Context::new(home, config, admitted, journal.clone(), MAIN_SANDBOX, progress));
     let input_names = inputs.iter().map(|input| input.name.clone()).collect();
-    let broker = Arc::new(Broker::new(shared, context.clone(), MAIN_SANDBOX, admitted.authority.clone(), input_names));
+    let mut broker = Broker::new(shared, context.clone(), MAIN_SANDBOX, admitted.authority.clone(), input_names);
+    if let Some(again) = &request.again {
+        broker.follow(again.recording.clone(), carried);
+    }
+    let broker = Arc::new(broker);
     let plan = plan::plan(home, admitted, command, &inputs, console.is_watched);
     let order = launch::Order {
         home,
@@ -187,4 +213,15 @@ fn snapshot_inputs(
         false => snapshot::input(home, config, name, path),
     };
     named.iter().enumerate().map(snapshot).collect()
+}
+
+/// Two resumes of one run would each get the whole of its remaining budget.
+fn claim_resume(home: &Home, earlier: &str, run: &str) -> Result<()> {
+    let claim = StoredRun::at(home, earlier).folder.join("resumed-by");
+    if write_once(&claim, run.as_bytes(), 0o600)? {
+        return Ok(());
+    }
+    let other = std::fs::read_to_string(&claim).on("read", &claim)?;
+    Err(Error::input(format_args!("run {earlier} was already resumed, as run {other}"))
+        .next(format_args!("go on with `openchia resume {other}`")))
 }

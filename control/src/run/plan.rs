@@ -19,7 +19,9 @@ const PLACEHOLDER: &str = "openchia-placeholder";
 
 /// The launcher adds its runtime's paths and variables.
 pub fn plan(home: &Home, admitted: &Admitted, command: &[OsString], inputs: &[Input], is_watched: bool) -> Plan {
-    let Admitted { package, limits, authority, .. } = admitted;
+    let Admitted { package, limits, .. } = admitted;
+    // The manifest's, since a replay has no authority and must still look the same from inside.
+    let rules = &package.manifest.egress_allowlist;
     let snapshot = |digest, at: String, single_file| Snapshot {
         digest,
         at,
@@ -45,10 +47,10 @@ pub fn plan(home: &Home, admitted: &Admitted, command: &[OsString], inputs: &[In
         ("PYTHONDONTWRITEBYTECODE", "1".into()),
     ];
     env.extend(is_watched.then(|| ("PYTHONUNBUFFERED", "1".into())));
-    env.extend(authority.rules.iter().filter_map(|rule| Some((&**rule.placeholder_env.as_ref()?, PLACEHOLDER.into()))));
+    env.extend(rules.iter().filter_map(|rule| Some((&**rule.placeholder_env.as_ref()?, PLACEHOLDER.into()))));
     env.extend(package.manifest.env.iter().map(|(name, value)| (&**name, value.clone())));
 
-    let mut tls_ports: Vec<_> = authority.rules.iter().map(|rule| rule.port.get()).chain([443]).collect();
+    let mut tls_ports: Vec<_> = rules.iter().map(|rule| rule.port.get()).chain([443]).collect();
     tls_ports.sort_unstable();
     tls_ports.dedup();
     let copy_package_except = match package.manifest.workdir {

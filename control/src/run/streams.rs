@@ -53,12 +53,12 @@ impl Streams {
         fits
     }
 
-    fn close_log(&self, stream: LogStream, sink: Box<dyn Sink>) -> Result<(), Ending> {
+    fn close_log(&self, stream: LogStream, sink: Box<dyn Sink>, complete: bool) -> Result<(), Ending> {
         let content = sink.finish().map_err(cannot_write)?;
         if content.bytes == 0 {
             Ok(())
         } else {
-            self.context.record(Event::Log { stream, content }).map_err(cannot_write)
+            self.context.record(Event::Log { stream, content, complete }).map_err(cannot_write)
         }
     }
 
@@ -88,7 +88,7 @@ impl Streams {
             Ok(())
         };
         let copied = copy.await;
-        self.close_log(stream, sink).and(copied)
+        self.close_log(stream, sink, copied.is_ok()).and(copied)
     }
 
     /// Writes on another thread, so that a slow reader holds up this stream and no other.
@@ -125,10 +125,10 @@ impl Streams {
         let copy = async {
             loop {
                 let piece = tokio::select! {
-                    () = to.cancelled() => return Ok(()),
+                    () = to.cancelled() => return Ok(false),
                     piece = queue.recv() => piece,
                 };
-                let Some(piece) = piece else { return Ok(()) };
+                let Some(piece) = piece else { return Ok(true) };
                 let bytes =
                     piece.map_err(|error| Ending::because(Status::Failed, format!("cannot read stdin: {error}")))?;
                 total += bytes.len() as u64;
@@ -141,7 +141,7 @@ impl Streams {
         };
         let copied = copy.await;
         to.finish();
-        self.close_log(LogStream::Stdin, sink).and(copied)
+        self.close_log(LogStream::Stdin, sink, copied == Ok(true)).and(copied.map(drop))
     }
 
     /// `_open` keeps the stream counted, which is what paces the worker through many small files.
@@ -152,7 +152,7 @@ impl Streams {
         mut from: Incoming,
         _open: Outgoing,
     ) -> Result<(), Ending> {
-        let mut sink = self.context.sink();
+        let mut sink = Box::new(self.context.journal.blobs.output_sink());
         while let Some(mut bytes) = from.next().await.map_err(|_| invalid(Violation::Incomplete("an output")))? {
             if !self.admit(&mut bytes) {
                 return Err(passed(Ceiling::Output, &self.limits, ""));

@@ -49,12 +49,12 @@ impl BlobWriter {
 
     pub fn keep(&self, content: &[u8]) -> io::Result<Blob> {
         let blob = Blob::of(content);
-        self.pack(blob, content).map(|()| blob)
+        self.pack(blob, if self.keeps_content { content } else { &[] }).map(|()| blob)
     }
 
     fn pack(&self, blob: Blob, content: &[u8]) -> io::Result<()> {
         let mut state = lock(&self.state);
-        if !self.keeps_content || content.is_empty() || state.recent.contains(&blob.digest) {
+        if content.is_empty() || state.recent.contains(&blob.digest) {
             return Ok(());
         }
         let (pack, length) = match &mut state.pack {
@@ -74,7 +74,20 @@ impl BlobWriter {
     }
 
     pub fn sink(self: &Arc<Self>) -> BlobSink {
-        BlobSink { writer: self.clone(), hasher: Hasher::default(), bytes: 0, held: Vec::new(), name: None, file: None }
+        BlobSink {
+            writer: self.clone(),
+            keeps: self.keeps_content,
+            hasher: Hasher::default(),
+            bytes: 0,
+            held: Vec::new(),
+            name: None,
+            file: None,
+        }
+    }
+
+    /// Outputs are what the run is for, so they are kept under any setting.
+    pub fn output_sink(self: &Arc<Self>) -> BlobSink {
+        BlobSink { keeps: true, ..self.sink() }
     }
 
     /// A sink that is on disk under `name` from its first byte, so that it can be followed and outlives a crash.
@@ -100,6 +113,7 @@ impl BlobWriter {
 
 pub struct BlobSink {
     writer: Arc<BlobWriter>,
+    keeps: bool,
     hasher: Hasher,
     bytes: u64,
     held: Vec<u8>,
@@ -111,7 +125,7 @@ impl Sink for BlobSink {
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.hasher.update(bytes);
         self.bytes += bytes.len() as u64;
-        if !self.writer.keeps_content {
+        if !self.keeps {
             return Ok(());
         }
         let is_small = self.bytes <= SMALL_BYTES as u64;
@@ -212,12 +226,24 @@ impl Blobs {
         blob.bytes == 0 || self.places.contains_key(&blob.digest)
     }
 
+    pub fn require(&self, blob: Blob) -> Result<()> {
+        let absent = || Error::evidence(format_args!("the content {} is not kept here", blob.digest));
+        if self.has(blob) {
+            Ok(())
+        } else {
+            Err(absent().next("it was pruned or never kept; a bundle needs `export --with-content`"))
+        }
+    }
+
+    /// The start of the content, if it is here.
+    pub fn excerpt(&self, blob: Blob, most: u64) -> Option<Vec<u8>> {
+        let mut content = Vec::new();
+        self.open(blob).ok()?.take(most).read_to_end(&mut content).ok().map(|_| content)
+    }
+
     /// Fails at the end of the content if it is not what its digest says.
     pub fn open(&self, blob: Blob) -> Result<impl Read + Send + use<>> {
-        if !self.has(blob) {
-            return Err(Error::evidence(format_args!("the content {} is not kept here", blob.digest))
-                .next("it was pruned, left out of the bundle, or never kept"));
-        }
+        self.require(blob)?;
         let content = self.places.get(&blob.digest).map(Extent::open).transpose()?;
         Ok(Checked { content, hasher: Hasher::default(), expected: blob.digest })
     }

@@ -1,7 +1,8 @@
 //! Answers questions about many runs. It is derived from the ledger and the journals, and can be deleted.
 
-use std::{fs, time::Duration};
+use std::{fs, path::Path, time::Duration};
 
+use ed25519_dalek::VerifyingKey;
 use jiff::Timestamp;
 use openchia_protocol::{
     evidence::{Chain, Head, Summary},
@@ -24,7 +25,8 @@ use crate::{
 const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS runs (
         n INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE, started INTEGER, name TEXT, package TEXT, status TEXT, exit_code INTEGER,
-        approver TEXT, executor TEXT, duration_ms INTEGER, requests INTEGER, denied INTEGER, tokens INTEGER, nanos INTEGER);
+        approver TEXT, executor TEXT, duration_ms INTEGER, requests INTEGER, denied INTEGER, tokens INTEGER, nanos INTEGER,
+        replay_of TEXT);
     CREATE INDEX IF NOT EXISTS by_time ON runs (started);
     CREATE TABLE IF NOT EXISTS hosts (host TEXT, run INTEGER, PRIMARY KEY (host, run)) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS spend (run INTEGER, model TEXT, tokens INTEGER, nanos INTEGER, PRIMARY KEY (run, model)) WITHOUT ROWID;
@@ -68,6 +70,7 @@ pub struct RunRow {
     pub denied: i64,
     pub tokens: i64,
     pub usd: Usd,
+    pub replay_of: Option<String>,
 }
 
 keywords!(Grouping, "a grouping" { Day = "day", Package = "package", Model = "model" });
@@ -96,9 +99,21 @@ fn signed(number: u64) -> i64 {
 }
 
 impl Index {
-    pub fn in_memory() -> Result<Self> {
+    /// An index in memory of the bundles below a folder that verify.
+    pub fn of_bundles(folder: &Path, trusted: &[VerifyingKey]) -> Result<Self> {
         let connection = Connection::open_in_memory()?;
         connection.execute_batch(SCHEMA)?;
+        for entry in ignore::WalkBuilder::new(folder).standard_filters(false).hidden(true).build() {
+            let path = entry.map_err(Error::input)?.into_path();
+            if !path.is_file() {
+                continue;
+            }
+            let mut summary = Summary::default();
+            match super::bundle::open(&path).and_then(|bundle| bundle.verify(trusted, |record| summary.add(record))) {
+                Ok(_) => insert(&connection, &summary)?,
+                Err(error) => crate::terminal::note(format!("left out {}: {error}", path.display())),
+            }
+        }
         Ok(Self(connection))
     }
 
@@ -166,10 +181,6 @@ impl Index {
         Ok(transaction.commit()?)
     }
 
-    pub fn add(&self, summary: &Summary) -> Result<()> {
-        insert(&self.0, summary)
-    }
-
     /// Newest first.
     pub fn runs(&self, filter: &Filter, most: Option<u32>) -> Result<Vec<RunRow>> {
         let limit = most.map_or(-1, i64::from);
@@ -186,6 +197,7 @@ impl Index {
                 duration_ms: row.get("duration_ms")?,
                 requests: row.get("requests")?,
                 denied: row.get("denied")?,
+                replay_of: row.get("replay_of")?,
                 tokens: row.get("tokens")?,
                 usd: Usd(row.get::<_, i64>("nanos")? as u64),
             })
@@ -251,7 +263,7 @@ fn insert(connection: &Connection, summary: &Summary) -> Result<()> {
     let Some((time, started)) = &summary.started else { return Ok(()) };
     forget(connection, &started.run)?;
     let total = summary.total_spend();
-    connection.prepare_cached("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(
+    connection.prepare_cached("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(
         params![
             started.run,
             time.as_microsecond(),
@@ -266,6 +278,7 @@ fn insert(connection: &Connection, summary: &Summary) -> Result<()> {
             signed(summary.denied),
             signed(total.tokens),
             signed(total.usd.unwrap_or_default().0),
+            started.replay_of(),
         ],
     )?;
     let run = connection.last_insert_rowid();

@@ -112,6 +112,7 @@ impl Journal {
             package: started.package,
             status: ending.status,
             exit_code: ending.exit_code,
+            replay_of: started.replay_of().map(Into::into),
             chain: state.chain.0,
             journal: state.whole.finish(),
         };

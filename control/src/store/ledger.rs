@@ -16,6 +16,7 @@ use openchia_protocol::{
     Digest,
     evidence::{Approval, Chain, Entry, Head, seal::key_id},
 };
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Lines, key};
@@ -32,8 +33,9 @@ const SIGNATURE_BYTES: usize = SIGNATURE_OPENING.len() + 88 + SIGNATURE_CLOSING.
 /// Far more than any line.
 const TAIL_BYTES: u64 = 8 << 10;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "LedgerFact")]
 pub enum Fact {
     Approved(Approval),
     Revoked {

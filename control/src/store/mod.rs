@@ -1,7 +1,9 @@
 //! Runs as they are kept: journals, blobs, seals and the ledger.
 
+pub mod audit;
 pub mod blobs;
 pub mod bundle;
+pub mod gc;
 pub mod index;
 pub mod journal;
 pub mod key;
@@ -62,19 +64,13 @@ impl StoredRun {
     }
 
     /// Follows the chain. A live run's last line may still be on its way.
-    pub fn read(&self, mut each: impl FnMut(Record)) -> Result<()> {
+    pub fn read(&self, each: impl FnMut(Record)) -> Result<()> {
         let path = self.journal_file();
-        let (mut lines, mut chain) = (Lines::new(File::open(&path).on("read", &path)?), Chain::default());
-        while let Some(line) = lines.next().on("read", &path)? {
-            match chain.follow(line) {
-                Ok(record) => each(record),
-                Err(ChainError::Torn { .. }) if !self.seal_file().exists() => break,
-                Err(broken) => {
-                    return Err(Error::evidence(format_args!("the journal of run {} is damaged: {broken}", self.id)));
-                }
-            }
+        match follow(File::open(&path).on("read", &path)?, each).on("read", &path)? {
+            Err(ChainError::Torn { .. }) if !self.seal_file().exists() => Ok(()),
+            other => other
+                .map_err(|broken| Error::evidence(format_args!("the journal of run {} is damaged: {broken}", self.id))),
         }
-        Ok(())
     }
 
     pub fn summary(&self) -> Result<Summary> {
@@ -82,6 +78,18 @@ impl StoredRun {
         self.read(|record| summary.add(record))?;
         Ok(summary)
     }
+}
+
+/// Reads records for as long as their chain holds.
+pub fn follow(journal: impl Read, mut each: impl FnMut(Record)) -> io::Result<Result<(), ChainError>> {
+    let (mut lines, mut chain) = (Lines::new(journal), Chain::default());
+    while let Some(line) = lines.next()? {
+        match chain.follow(line) {
+            Ok(record) => each(record),
+            Err(broken) => return Ok(Err(broken)),
+        }
+    }
+    Ok(Ok(()))
 }
 
 /// Lines with their newline. One that is too long comes cut short, and so fails as torn.

@@ -81,10 +81,9 @@ fn seal_remains(run: StoredRun, ledger: &Ledger) -> Result<()> {
             let log = run.folder.join(stream.as_str());
             if let Some(file) = if_present(File::open(&log)).on("read", &log)? {
                 let content = Blob { bytes: file.metadata()?.len(), digest: Digest::of_reader(file)? };
-                journal
-                    .blobs
-                    .adopt(&log, content)
-                    .and_then(|()| journal.record(Some(MAIN_SANDBOX), Event::Log { stream, content }))?;
+                journal.blobs.adopt(&log, content).and_then(|()| {
+                    journal.record(Some(MAIN_SANDBOX), Event::Log { stream, content, complete: false })
+                })?;
             }
         }
         let ending = Ending {

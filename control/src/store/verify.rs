@@ -3,6 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     io::Read,
+    path::Path,
 };
 
 use ed25519_dalek::VerifyingKey;
@@ -16,7 +17,10 @@ use super::{
     Lines, StoredRun,
     blobs::{Blobs, Extent},
 };
-use crate::{Error, Result, home::if_present};
+use crate::{
+    Error, Result,
+    home::{Home, if_present},
+};
 
 /// The parts of a run's evidence, in the store or in a bundle.
 pub struct Evidence {
@@ -37,6 +41,7 @@ pub struct Verified {
     pub run: String,
     pub package: Digest,
     pub status: Status,
+    pub replay_of: Option<String>,
     pub key: Digest,
     pub seal: Digest,
     pub records: u64,
@@ -45,6 +50,14 @@ pub struct Verified {
 }
 
 impl Evidence {
+    /// A bundle if the name is a file's, and otherwise a run of the store.
+    pub fn find(home: &Home, name: &Path) -> Result<Self> {
+        match name.to_str().filter(|text| !name.is_file() && !text.contains(['/', '.'])) {
+            Some(run) => Self::of_run(&StoredRun::find(home, run)?),
+            None => super::bundle::open(name),
+        }
+    }
+
     pub fn of_run(run: &StoredRun) -> Result<Self> {
         // The seal is looked for first: once it is there, nothing else changes.
         let seal = if_present(Extent::whole(run.seal_file()))?;
@@ -110,6 +123,7 @@ impl Evidence {
         let agrees = audit.bounds().filter(|(started, ending)| {
             (&started.run, started.package, ending.status, ending.exit_code)
                 == (&claim.run, claim.package, claim.status, claim.exit_code)
+                && started.replay_of() == claim.replay_of.as_deref()
         });
         let (started, ending) =
             agrees.ok_or_else(|| Error::evidence("the seal and the journal describe different runs"))?;
@@ -136,6 +150,7 @@ impl Evidence {
             run: claim.run,
             package: claim.package,
             status: claim.status,
+            replay_of: claim.replay_of,
             key: seal::key_id(&key),
             seal: Digest::of(envelope),
             records: chain.0.records,

@@ -37,7 +37,6 @@ pub struct Audit {
     ended: Option<Ending>,
 }
 
-#[derive(Default)]
 struct Sandbox {
     authority: Authority,
     requests: BTreeMap<Name, u64>,
@@ -45,7 +44,7 @@ struct Sandbox {
 }
 
 struct Open {
-    allowed: bool,
+    may_succeed: bool,
     slot: Option<Name>,
     reserved: Option<Charge>,
     max_response_bytes: Option<(Name, u64)>,
@@ -67,11 +66,17 @@ impl Audit {
             }
             (Event::Launched(launched), Some(name)) if !self.sandboxes.contains_key(name) => {
                 let approved = started.approval.as_ref().is_some_and(|approval| approval.package == started.package);
-                if !approved && !launched.authority.is_empty() {
+                if (!approved || started.replay_of().is_some()) && !launched.authority.is_empty() {
                     return Err(Misfit::Unapproved);
                 }
-                self.sandboxes
-                    .insert(name.clone(), Sandbox { authority: launched.authority.clone(), ..Sandbox::default() });
+                let Carried { requests, spend } = started.carried().cloned().unwrap_or_default();
+                spend.values().for_each(|spend| self.total.absorb(spend));
+                self.sandboxes.insert(name.clone(), Sandbox { authority: launched.authority.clone(), requests, spend });
+            }
+            (Event::Request(request), _)
+                if request.replayed.is_some() && (request.allowed || started.predecessor.is_none()) =>
+            {
+                return Err(Misfit::Rule);
             }
             (event, Some(name)) => return self.check_in_sandbox(name, event, started.budget_usd),
             _ => return Err(Misfit::Order),
@@ -118,7 +123,7 @@ impl Audit {
             }
             Event::Response(response) => {
                 let open = self.open.remove(&response.exchange).ok_or(Misfit::Order)?;
-                if !open.allowed && response.outcome == Outcome::Ok {
+                if !open.may_succeed && response.outcome == Outcome::Ok {
                     return Err(Misfit::Rule);
                 }
                 // A failure's body is openchia's own explanation.
@@ -143,7 +148,12 @@ fn fits_usd(reserved: Charge, spend: &Spend, cap: Option<Usd>) -> bool {
 
 impl Sandbox {
     fn admit(&mut self, request: &Request, allowed_hosts: &[Endpoint]) -> Result<Open, Misfit> {
-        let mut open = Open { allowed: request.allowed, slot: None, reserved: None, max_response_bytes: None };
+        let mut open = Open {
+            may_succeed: request.allowed || request.replayed.is_some(),
+            slot: None,
+            reserved: None,
+            max_response_bytes: None,
+        };
         if !request.allowed || request.kind == Kind::Local {
             return Ok(open);
         }

@@ -1,17 +1,19 @@
 //! JSON Lines in which each line names the digest of the one before.
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::Digest;
 
 pub const MAX_LINE_BYTES: usize = 4 << 20;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Entry<E> {
     pub seq: u64,
     /// The digest of the previous line's stored bytes, newline included. Zeros on the first line.
     pub prev: Digest,
+    #[schemars(with = "String")]
     pub time: Timestamp,
     /// Absent on entries about more than one sandbox.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -20,7 +22,7 @@ pub struct Entry<E> {
 }
 
 /// The end of a chain, which fixes all of it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Head {
     pub records: u64,
     pub last: Digest,

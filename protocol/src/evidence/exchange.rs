@@ -1,5 +1,6 @@
 //! What a journal says about one request and its answer.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Blob;
@@ -25,7 +26,7 @@ keywords!(Outcome, "an outcome" {
 });
 
 /// Written before anything leaves.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Request {
     pub exchange: u64,
     pub kind: Kind,
@@ -34,6 +35,9 @@ pub struct Request {
     pub path: String,
     /// Whether the broker went on to perform it.
     pub allowed: bool,
+    /// Its id in the predecessor's record, when that gave the answer and nothing left.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replayed: Option<u64>,
     /// The rule or the slot that it fell under.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<Name>,
@@ -48,7 +52,7 @@ pub struct Request {
     pub request_hash: Digest,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Upload {
     pub exchange: u64,
     pub body: Blob,
@@ -56,7 +60,7 @@ pub struct Upload {
 }
 
 /// One try of a model call on one route, written before it leaves.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Attempt {
     pub exchange: u64,
     pub route: Name,
@@ -73,7 +77,7 @@ pub struct Attempt {
 }
 
 /// What the latest attempt cost.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Settlement {
     pub exchange: u64,
     pub charged: Charge,
@@ -92,7 +96,7 @@ keywords!(Basis, "a basis" {
     Unbilled = "unbilled",
 });
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Charge {
     pub tokens: u64,
     /// Absent when the route has no price.
@@ -100,7 +104,7 @@ pub struct Charge {
 }
 
 /// Tokens by price. No token is in two fields.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Tokens {
     pub input: u64,
     pub cached_input: u64,
@@ -118,7 +122,7 @@ impl Tokens {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Response {
     pub exchange: u64,
     pub outcome: Outcome,
@@ -168,6 +172,16 @@ impl RequestHead {
 }
 
 impl ResponseHead {
+    pub fn from_content(content: &[u8]) -> Option<Self> {
+        let mut lines = content.strip_suffix(b"\n")?.split(|byte| *byte == b'\n');
+        let status = str::from_utf8(lines.next()?).ok()?.parse().ok()?;
+        let header = |line: &[u8]| {
+            let (name, value) = line.split_at(line.iter().position(|byte| *byte == b':')?);
+            Some((str::from_utf8(name).ok()?.into(), value.get(2..)?.to_vec().into()))
+        };
+        Some(Self { status, headers: lines.map(header).collect::<Option<_>>()? })
+    }
+
     /// As kept in a blob: the status, then a header on each line.
     pub fn content(&self) -> Vec<u8> {
         head_content(format!("{}\n", self.status), &self.headers)

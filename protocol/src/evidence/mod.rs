@@ -3,6 +3,7 @@
 mod audit;
 mod chain;
 mod exchange;
+mod joined;
 mod record;
 pub mod seal;
 mod summary;
@@ -10,8 +11,9 @@ mod summary;
 pub use audit::{Audit, Misfit};
 pub use chain::{Chain, ChainError, Entry, Head, MAX_LINE_BYTES};
 pub use exchange::*;
+pub use joined::{Exchange, Exchanges};
 pub use record::*;
-pub use summary::{Denials, Exchange, Exchanges, Spend, Summary, Traffic};
+pub use summary::{Denials, Spend, Summary, Traffic};
 
 /// The version of the journal and of the seal's predicate.
 pub const FORMAT: u32 = 1;

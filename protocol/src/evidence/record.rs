@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Attempt, Entry, Request, Response, Settlement, Upload};
+use super::{Attempt, Entry, Request, Response, Settlement, Spend, Upload};
 use crate::{
     Digest,
     endpoint::Endpoint,
@@ -22,7 +23,7 @@ pub type Record = Entry<Event>;
 /// The name of a run's first sandbox.
 pub const MAIN_SANDBOX: &str = "main";
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Event {
     Started(Box<Started>),
@@ -40,6 +41,7 @@ pub enum Event {
     Log {
         stream: LogStream,
         content: Blob,
+        complete: bool,
     },
     Output(Output),
     /// A link, socket or device among the outputs.
@@ -52,7 +54,7 @@ pub enum Event {
 }
 
 /// Content that is kept beside the journal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Blob {
     pub digest: Digest,
     pub bytes: u64,
@@ -64,7 +66,7 @@ impl Blob {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Started {
     pub format: u32,
     pub run: String,
@@ -79,19 +81,38 @@ pub struct Started {
     pub config: Configuration,
     pub policies: Digest,
     pub budget_usd: Option<Usd>,
+    /// How many words of the command are the manifest's. The rest are arguments.
+    pub own_words: u32,
+    pub predecessor: Option<Predecessor>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// The run whose record answers this one's requests, and the digest of its seal.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Predecessor {
+    Replayed { run: String, seal: Digest },
+    Resumed { run: String, seal: Digest, carried: Carried },
+}
+
+/// What earlier runs have used of the budgets that a resumed run shares with them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Carried {
+    pub requests: BTreeMap<Name, u64>,
+    pub spend: BTreeMap<Name, Spend>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Approval {
     pub package: Digest,
     pub by: String,
+    #[schemars(with = "String")]
     pub at: Timestamp,
     pub review: Review,
 }
 
 keywords!(Review, "a kind of review" { Reviewed = "reviewed", Unreviewed = "unreviewed" });
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Input {
     pub name: Name,
     /// The digest of its snapshot.
@@ -101,7 +122,7 @@ pub struct Input {
     pub bytes: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Configuration {
     /// The digest of the file, if there is one.
     pub digest: Option<Digest>,
@@ -111,7 +132,7 @@ pub struct Configuration {
 
 keywords!(Executor, "an executor" { Systemd = "systemd", Native = "native", Container = "container" });
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Launched {
     pub executor: Executor,
     /// The launchers that `auto` tried first, and why each would not do.
@@ -124,7 +145,7 @@ pub struct Launched {
     pub authority: Authority,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Runtime {
     Image {
@@ -139,7 +160,7 @@ pub enum Runtime {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Fact {
     pub value: String,
     pub source: Source,
@@ -156,7 +177,7 @@ keywords!(Enforcement, "a kind of enforcement" { Kernel = "kernel", Sampled = "s
 
 keywords!(LogStream, "a stream" { Stdin = "stdin", Stdout = "stdout", Stderr = "stderr" });
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Output {
     pub path: String,
     pub executable: bool,
@@ -172,7 +193,7 @@ keywords!(Status, "a status" {
     ResourceLimited = "resource_limited",
 });
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Ending {
     pub status: Status,
     pub exit_code: u8,
@@ -183,6 +204,14 @@ pub struct Ending {
 }
 
 impl Started {
+    pub fn replay_of(&self) -> Option<&str> {
+        if let Some(Predecessor::Replayed { run, .. }) = &self.predecessor { Some(run) } else { None }
+    }
+
+    pub fn carried(&self) -> Option<&Carried> {
+        if let Some(Predecessor::Resumed { carried, .. }) = &self.predecessor { Some(carried) } else { None }
+    }
+
     /// The package's and the inputs'.
     pub fn snapshots(&self) -> impl Iterator<Item = Digest> {
         [self.package].into_iter().chain(self.inputs.iter().map(|input| input.snapshot))

@@ -2,6 +2,7 @@
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{FORMAT, Head, Status};
@@ -13,24 +14,25 @@ pub const MAX_BYTES: u64 = 64 << 10;
 
 const PAYLOAD_TYPE: &str = "application/vnd.in-toto+json";
 const STATEMENT_TYPE: &str = "https://in-toto.io/Statement/v1";
-const PREDICATE_TYPE: &str = "urn:openchia:run:v1";
 
 /// What the key vouches for.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Claim {
     pub format: u32,
     pub run: String,
     pub package: Digest,
     pub status: Status,
     pub exit_code: u8,
+    /// Set for a replay, whose statement also has a predicate type of its own.
+    pub replay_of: Option<String>,
     pub chain: Head,
     /// The digest of the whole journal file, which is also the statement's subject.
     pub journal: Digest,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-struct Statement<P> {
+pub struct Statement<P> {
     #[serde(rename = "_type")]
     kind: String,
     subject: serde_json::Value,
@@ -38,15 +40,15 @@ struct Statement<P> {
     predicate: P,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Envelope {
+pub struct Envelope {
     payload_type: String,
     payload: String,
     signatures: [EnvelopeSignature; 1],
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct EnvelopeSignature {
     keyid: String,
@@ -63,6 +65,12 @@ pub enum SealError {
     Unknown,
 }
 
+impl Claim {
+    fn predicate_type(&self) -> &'static str {
+        if self.replay_of.is_some() { "urn:openchia:replay:v1" } else { "urn:openchia:run:v1" }
+    }
+}
+
 pub fn key_id(key: &VerifyingKey) -> Digest {
     Digest::of(key.as_bytes())
 }
@@ -76,7 +84,7 @@ pub fn sign(claim: &Claim, key: &SigningKey) -> Vec<u8> {
     let statement = Statement {
         kind: STATEMENT_TYPE.into(),
         subject: serde_json::json!([{"name": JOURNAL_FILE_NAME, "digest": {"sha256": claim.journal.hex()}}]),
-        predicate_type: PREDICATE_TYPE.into(),
+        predicate_type: claim.predicate_type().into(),
         predicate: claim,
     };
     let payload = serde_json::to_vec(&statement).expect("a statement is plain data");
@@ -108,7 +116,9 @@ pub fn open(seal: &[u8], trusted: &[VerifyingKey]) -> Result<(Claim, VerifyingKe
     let key = trusted.iter().find(made_it).ok_or(SealError::Untrusted)?;
     let statement: Statement<Claim> = serde_json::from_slice(&payload).map_err(|_| SealError::Unknown)?;
     let kinds = (payload_type.as_str(), statement.kind.as_str(), statement.predicate_type.as_str());
-    if kinds != (PAYLOAD_TYPE, STATEMENT_TYPE, PREDICATE_TYPE) || statement.predicate.format != FORMAT {
+    if kinds != (PAYLOAD_TYPE, STATEMENT_TYPE, statement.predicate.predicate_type())
+        || statement.predicate.format != FORMAT
+    {
         return Err(SealError::Unknown);
     }
     Ok((statement.predicate, *key))

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 
 use jiff::Timestamp;
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::*;
-use crate::{Digest, text::Name, units::Usd, wire::Usage};
+use crate::{text::Name, units::Usd, wire::Usage};
 
 /// A receipt names this many different denials and counts the rest.
 const MAX_DENIAL_KINDS: usize = 20;
@@ -25,6 +26,10 @@ pub struct Summary {
     pub denied: u64,
     pub denials: Vec<Denials>,
     pub logs: BTreeMap<LogStream, Blob>,
+    /// Logs whose stream had not ended when the run did.
+    pub cut_logs: Vec<LogStream>,
+    /// How many answers came from a predecessor's record.
+    pub replayed: u64,
     pub outputs: Vec<Output>,
     pub skipped: Vec<String>,
     pub result: Option<Blob>,
@@ -47,7 +52,7 @@ pub struct Denials {
     pub count: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Spend {
     pub calls: u64,
     pub tokens: u64,
@@ -58,6 +63,12 @@ pub struct Spend {
 }
 
 impl Spend {
+    pub fn absorb(&mut self, other: &Self) {
+        self.calls = self.calls.saturating_add(other.calls);
+        self.reserved_tokens = self.reserved_tokens.saturating_add(other.reserved_tokens);
+        self.add(Charge { tokens: other.tokens, usd: other.usd });
+    }
+
     pub(super) fn reserve(&mut self, charge: Charge) {
         self.reserved_tokens = self.reserved_tokens.saturating_add(charge.tokens);
         self.add(charge);
@@ -90,7 +101,10 @@ impl Summary {
             Event::Settlement(settlement) => self.on_settlement(&settlement),
             Event::Response(response) => self.on_response(response),
             Event::Result(result) => self.result = Some(result),
-            Event::Log { stream, content } => drop(self.logs.insert(stream, content)),
+            Event::Log { stream, content, complete } => {
+                self.logs.insert(stream, content);
+                self.cut_logs.extend((!complete).then_some(stream));
+            }
             Event::Output(output) => self.outputs.push(output),
             Event::Skipped { path } => self.skipped.push(path),
             Event::Exited(usage) => self.usage = Some(usage),
@@ -105,7 +119,7 @@ impl Summary {
 
     pub fn total_spend(&self) -> Spend {
         let mut total = Spend::default();
-        self.models.values().for_each(|spend| total.add(Charge { tokens: spend.tokens, usd: spend.usd }));
+        self.models.values().for_each(|spend| total.absorb(spend));
         total
     }
 
@@ -117,6 +131,7 @@ impl Summary {
             }
             _ => {}
         }
+        self.replayed += u64::from(request.replayed.is_some() && request.kind != Kind::Local);
         self.open.insert(request.exchange, (request, None));
     }
 
@@ -161,103 +176,5 @@ impl Request {
     /// Whether it counts against a slot's `max_calls`. Counting tokens is free.
     pub fn is_metered(&self) -> bool {
         !self.path.ends_with("/count_tokens")
-    }
-}
-
-/// The records of one exchange, joined.
-#[derive(Clone, Debug, Serialize)]
-pub struct Exchange {
-    pub id: u64,
-    pub time: Timestamp,
-    pub kind: Kind,
-    pub method: String,
-    pub host: String,
-    pub path: String,
-    pub rule: Option<Name>,
-    pub credential: Option<Name>,
-    pub outcome: Outcome,
-    pub status: Option<u16>,
-    pub reason: Option<String>,
-    pub duration_ms: Option<f64>,
-    pub request_hash: Digest,
-    pub response_hash: Option<Digest>,
-    pub response_body_sha256: Option<String>,
-    pub request_head: Blob,
-    pub request_body: Option<Blob>,
-    pub response_head: Option<Blob>,
-    pub response_body: Option<Blob>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub attempts: Vec<Attempt>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub settlements: Vec<Settlement>,
-}
-
-/// Every exchange of a run, by id.
-#[derive(Debug, Default)]
-pub struct Exchanges(pub BTreeMap<u64, Exchange>);
-
-impl Exchanges {
-    pub fn add(&mut self, record: &Record) {
-        match &record.event {
-            Event::Request(request) => {
-                drop(self.0.insert(request.exchange, Exchange::new(record.time, request.clone())))
-            }
-            Event::Upload(upload) => self.update(upload.exchange, |exchange| {
-                (exchange.request_body, exchange.request_hash) = (Some(upload.body), upload.request_hash);
-            }),
-            Event::Attempt(attempt) => {
-                self.update(attempt.exchange, |exchange| exchange.attempts.push(attempt.clone()))
-            }
-            Event::Settlement(settled) => {
-                self.update(settled.exchange, |exchange| exchange.settlements.push(settled.clone()))
-            }
-            Event::Response(response) => {
-                self.update(response.exchange, |exchange| exchange.close(record.time, response))
-            }
-            _ => {}
-        }
-    }
-
-    fn update(&mut self, id: u64, change: impl FnOnce(&mut Exchange)) {
-        self.0.get_mut(&id).map(change);
-    }
-}
-
-impl Exchange {
-    fn new(time: Timestamp, request: Request) -> Self {
-        Self {
-            id: request.exchange,
-            time,
-            kind: request.kind,
-            method: request.method,
-            host: request.host,
-            path: request.path,
-            rule: request.rule,
-            credential: request.credential,
-            outcome: if request.allowed { Outcome::TransportError } else { Outcome::Denied },
-            status: None,
-            reason: Some("no answer was recorded".into()),
-            duration_ms: None,
-            request_hash: request.request_hash,
-            response_hash: None,
-            response_body_sha256: None,
-            request_head: request.head,
-            request_body: request.body,
-            response_head: None,
-            response_body: None,
-            attempts: Vec::new(),
-            settlements: Vec::new(),
-        }
-    }
-
-    fn close(&mut self, time: Timestamp, response: &Response) {
-        self.outcome = response.outcome;
-        self.status = response.status;
-        self.reason = response.reason.clone();
-        self.duration_ms = Some(time.duration_since(self.time).as_micros() as f64 / 1000.0);
-        self.response_hash = Some(response.hash());
-        self.response_body_sha256 = Some(response.body.digest.hex());
-        self.response_head = response.head;
-        self.response_body = Some(response.body);
     }
 }

@@ -126,7 +126,7 @@ pub enum Exceeded {
     Time,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Usage {
     pub cpu_ms: u64,
     pub peak_memory_bytes: u64,

@@ -86,6 +86,13 @@ impl Incoming {
         Poll::Ready(Ok(Some(bytes)))
     }
 
+    /// Makes bytes that were read the next to be read.
+    pub fn put_back(&mut self, bytes: &[u8]) {
+        let mut state = self.shared.lock();
+        let inbox = &mut state.stream(self.id).inbox;
+        *inbox = [bytes, inbox].concat()[..].into();
+    }
+
     pub fn is_complete(&self) -> bool {
         let mut state = self.shared.lock();
         let stream = state.stream(self.id);

@@ -27,10 +27,12 @@ use openchia_protocol::{
 };
 use tokio_util::io::StreamReader;
 
+pub use volumes::remove_unused as remove_unused_volumes;
+
 use super::{Death, Inspection, Order, Sandbox, Started};
 use crate::{Result, config::Config, lock};
 
-pub const DEFAULT_IMAGE: &str = "python:3.14-slim";
+const DEFAULT_IMAGE: &str = "python:3.14-slim";
 pub const WORKER_FILE: &str = "/.openchia/worker/openchia-worker";
 
 struct Container {
@@ -39,6 +41,10 @@ struct Container {
     image: Image,
     limits: Limits,
     last_words: Arc<Mutex<Vec<u8>>>,
+}
+
+pub fn default_image() -> String {
+    engine::variable("OPENCHIA_CONTAINER_IMAGE").unwrap_or_else(|| DEFAULT_IMAGE.into())
 }
 
 /// The digest to pin a reference to, pulling the image if need be.

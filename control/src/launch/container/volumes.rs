@@ -22,8 +22,9 @@ use super::{
 };
 use crate::{
     OnFile, Result,
-    home::{open_log, random_id},
+    home::{Home, names_in, open_log, random_id},
     launch::{Order, worker::Worker},
+    package::snapshot,
 };
 
 /// Tells a volume from an earlier one of the same name, which may have been removed and made again empty.
@@ -163,4 +164,31 @@ async fn upload(engine: &Engine, container: &str, place: &str, path: PathBuf) ->
     let options = UploadToContainerOptionsBuilder::new().path(place).build();
     engine.api.upload_to_container(container, Some(options), body).await.map_err(engine.failed("fill a volume"))?;
     packing.await.map_err(io::Error::from)?.on("read", path)
+}
+
+/// Removes this home's volumes whose snapshot or worker is no longer in the store.
+pub async fn remove_unused(home: &Home) -> Result<()> {
+    let folder = home.cache("volumes");
+    let is_unused = |name: &String| {
+        let digest = name.strip_suffix(".lock").and_then(|name| name.rsplit('-').next()?.parse::<Digest>().ok());
+        digest.is_some_and(|digest| !snapshot::folder(home, digest).exists() && !Worker::is_carried(digest))
+    };
+    let unused: Vec<_> = names_in(&folder)?.into_iter().filter(is_unused).collect();
+    if unused.is_empty() {
+        return Ok(());
+    }
+    let engine = Engine::discover().await?;
+    for name in unused {
+        match engine
+            .api
+            .remove_volume(name.trim_end_matches(".lock"), None::<bollard::query_parameters::RemoveVolumeOptions>)
+            .await
+        {
+            // A live run has it.
+            Err(error) if has_status(&error, 409) => {}
+            Err(error) if !has_status(&error, 404) => return Err(engine.failed("remove a volume")(error)),
+            _ => std::fs::remove_file(folder.join(name))?,
+        }
+    }
+    Ok(())
 }

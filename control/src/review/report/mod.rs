@@ -1,0 +1,128 @@
+//! One self-contained HTML page. All of a run's text travels as JSON, and the script sets it only as text.
+
+use std::collections::HashMap;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use openchia_protocol::{
+    Digest,
+    evidence::{Blob, Exchange},
+};
+use serde_json::{Value, json};
+
+use super::{Reviewed, readable, transcript};
+use crate::{store::blobs::Blobs, terminal::escape_lines};
+
+const PAGE: &str = include_str!("page.html");
+const STYLE: &str = include_str!("style.css");
+const SCRIPT: &str = include_str!("script.js");
+
+const EXCERPT_BYTES: u64 = 16 << 10;
+/// For content and for the transcript, each. It keeps the page quick to open.
+const BUDGET_BYTES: usize = 12 << 20;
+
+/// Excerpts of content, each kept once and named by its place.
+struct Texts<'a> {
+    blobs: &'a Blobs,
+    places: HashMap<Digest, usize>,
+    texts: Vec<String>,
+    room: usize,
+}
+
+impl Texts<'_> {
+    fn add(&mut self, blob: Option<Blob>) -> Option<usize> {
+        let blob = blob.filter(|blob| blob.bytes > 0)?;
+        if let Some(place) = self.places.get(&blob.digest) {
+            return Some(*place);
+        }
+        if self.room == 0 {
+            return Some(0);
+        }
+        let mut text = self
+            .blobs
+            .excerpt(blob, EXCERPT_BYTES)
+            .map_or_else(|| format!("({} is not kept here)", blob.digest), |bytes| escape_lines(&readable(&bytes)));
+        if blob.bytes > EXCERPT_BYTES && self.blobs.has(blob) {
+            text += &format!("\n… the first {EXCERPT_BYTES} of {} bytes", blob.bytes);
+        }
+        self.room = self.room.saturating_sub(text.len());
+        self.places.insert(blob.digest, self.texts.len());
+        self.texts.push(text);
+        Some(self.texts.len() - 1)
+    }
+}
+
+/// `facts` are the labelled lines of the review screen.
+pub fn page(run: &Reviewed, facts: &[Vec<String>], with_content: bool) -> String {
+    let (began, started) = run.summary.started.as_ref().expect("it was checked on reading");
+    let no_blobs = Blobs::default();
+    let blobs = if with_content { &run.evidence.blobs } else { &no_blobs };
+    let left_out = "(not in this page: `openchia evidence RUN --exchange N` shows it)".to_owned();
+    let mut texts = Texts {
+        blobs,
+        places: HashMap::new(),
+        texts: vec![left_out],
+        room: if with_content { BUDGET_BYTES } else { 0 },
+    };
+
+    let logs = run.summary.logs.iter().map(|(stream, blob)| (format!("({stream})"), *blob));
+    let files = logs.chain(run.summary.outputs.iter().map(|output| (escape_lines(&output.path), output.content)));
+    let files: Vec<_> =
+        files.map(|(name, blob)| json!([name, blob.bytes, blob.digest, texts.add(Some(blob))])).collect();
+    let row = |exchange: &Exchange| {
+        let charged = exchange.charge();
+        let content =
+            [Some(exchange.request_head), exchange.request_body, exchange.response_head, exchange.response_body]
+                .map(|blob| texts.add(blob));
+        json!([
+            exchange.id,
+            exchange.time.duration_since(*began).as_micros() as f64 / 1000.0,
+            exchange.duration_ms,
+            exchange.kind,
+            escape_lines(&exchange.line()),
+            exchange.outcome,
+            exchange.status,
+            exchange.rule,
+            exchange.reason.as_deref().map(escape_lines),
+            exchange.response_body.map_or(0, |body| body.bytes),
+            charged.tokens,
+            charged.usd.map(|usd| usd.0),
+            content,
+        ])
+    };
+    let exchanges: Vec<Value> = run.outward().map(row).collect();
+
+    let mut room = BUDGET_BYTES;
+    let turns = transcript::turns(run.outward().filter(|_| with_content), blobs).map_while(|turn| {
+        let text = escape_lines(&turn.text.chars().take(EXCERPT_BYTES as usize).collect::<String>());
+        room = room.checked_sub(text.len() + 32)?;
+        Some(json!([turn.exchange, escape_lines(&turn.role), text]))
+    });
+    let ending = run.summary.ended.as_ref().map(|(_, ending)| ending);
+    let data = json!({
+        "run": started.run,
+        "name": started.name,
+        "status": ending.map_or("running", |ending| ending.status.as_str()),
+        "replay": started.replay_of(),
+        "verified": run.verdict.is_ok(),
+        "duration": run.summary.duration().map(|took| took.as_secs_f64() * 1000.0),
+        "facts": facts,
+        "denials": run.summary.denials.iter().map(|denials| json!([denials.count, escape_lines(&denials.request), escape_lines(&denials.reason)])).collect::<Vec<_>>(),
+        "exchanges": exchanges,
+        "turns": turns.collect::<Vec<_>>(),
+        "files": files,
+        "texts": texts.texts,
+    });
+
+    let source = |text: &str| format!("'sha256-{}'", BASE64_STANDARD.encode(Digest::of(text).0));
+    let policy = format!(
+        "default-src 'none'; style-src {}; script-src {}; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
+        source(STYLE),
+        source(SCRIPT)
+    );
+    // The data goes in last, so that nothing in it is taken for a slot. Without `<` it cannot end its element.
+    PAGE.replace("{{policy}}", &policy).replace("{{style}}", STYLE).replace("{{script}}", SCRIPT).replacen(
+        "{{data}}",
+        &data.to_string().replace('<', "\\u003c"),
+        1,
+    )
+}
