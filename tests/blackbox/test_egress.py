@@ -259,13 +259,13 @@ def test_a_client_that_hangs_up_ends_the_request_and_a_stalled_one_blocks_no_oth
 
 
 @pytest.mark.parametrize("change", ["revoke", "config"])
-def test_authority_is_checked_at_the_moment_of_each_request(chia, api, change):
-    program(chia, api, "print(fetch(API + '/v1/a')[0], flush=True); input(); print(fetch(API + '/v1/a')[0])")
-    process = chia.start("run", "package", stdin=subprocess.PIPE)
+def test_authority_is_checked_at_the_moment_of_each_request(each, api, change):
+    program(each, api, "print(fetch(API + '/v1/a')[0], flush=True); input(); print(fetch(API + '/v1/a')[0])")
+    process = each.start("run", "package", stdin=subprocess.PIPE)
     assert process.stdout.readline() == b"200\n"
-    chia("revoke", "package") if change == "revoke" else chia.config(egress=api.egress(allowed_hosts=[]))
-    assert chia.finish(process, stdin=b"\n").out == "403\n"
-    assert len(api.seen) == 1 and outcomes(chia) == ["ok", "denied"]
+    each("revoke", "package") if change == "revoke" else each.config(egress=api.egress(allowed_hosts=[]))
+    assert each.finish(process, stdin=b"\n").out == "403\n"
+    assert len(api.seen) == 1 and outcomes(each) == ["ok", "denied"]
 
 
 def with_credential(api, **credential):

@@ -61,7 +61,7 @@ fn open(shell: &Shell, name: &Path, trust: &Trust) -> Result<Reviewed> {
 
 /// For the views that have no line of their own for the verdict.
 fn warn_if_unverified(run: &Reviewed) {
-    if let (Err(error), Some(_)) = (&run.verdict, &run.summary.ended) {
+    if let (Err(error), true) = (&run.verdict, run.evidence.seal.is_some() || run.summary.ended.is_some()) {
         note(format!("run {} DOES NOT VERIFY: {error}", run.started().run));
     }
 }
@@ -84,6 +84,9 @@ impl Review {
             None if shell.json => {
                 let mut whole = screen::overview(&run.summary);
                 whole["verified"] = run.verdict.is_ok().into();
+                if run.evidence.seal.is_some() && run.summary.ended.is_none() {
+                    whole["status"] = "unreadable".into();
+                }
                 whole["result"] = run
                     .summary
                     .result
@@ -93,7 +96,7 @@ impl Review {
                 print::json(&whole)
             }
             None => {
-                let mut table = screen::screen(&run.summary, &run.evidence.blobs, &run.verdict);
+                let mut table = screen::screen(&run);
                 table.section(
                     "More",
                     run.outward().next().map(|_| "--exchanges, --exchange N, --transcript, or `openchia report`"),
@@ -227,7 +230,7 @@ impl Report {
         }
         let page = report::page(
             &run,
-            screen::screen(&run.summary, &run.evidence.blobs, &run.verdict).rows(),
+            screen::screen(&run).rows(),
             !self.no_content,
         );
         write_file(&self.output, |file| Ok(file.write_all(page.as_bytes())?))?;

@@ -1,9 +1,6 @@
 //! One screen that says what ran, who approved it, what it touched and what it cost, and the same as JSON.
 
-use openchia::{
-    Result,
-    store::{blobs::Blobs, verify::Verified},
-};
+use openchia::{review::Reviewed, store::verify::Evidence};
 use openchia_protocol::{
     Digest,
     evidence::{Blob, Enforcement, Launched, Predecessor, Runtime, Source, Summary},
@@ -53,11 +50,12 @@ fn excerpt(text: &str) -> String {
     text.chars().take(300).chain(text.chars().nth(300).map(|_| '…')).collect()
 }
 
-pub fn screen(summary: &Summary, blobs: &Blobs, verdict: &Result<Verified>) -> Table {
+pub fn screen(run: &Reviewed) -> Table {
+    let Reviewed { summary, verdict, evidence: Evidence { blobs, seal, .. }, .. } = run;
     let mut table = Table::default();
     let Some((time, started)) = &summary.started else { return table };
     let text_of = |blob: Blob| blobs.excerpt(blob, 4096).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    let state = summary.ended.as_ref().map_or("is running".into(), |(_, ending)| {
+    let state = summary.ended.as_ref().map_or(if seal.is_some() { "has no readable end" } else { "is running" }.into(), |(_, ending)| {
         format!(
             "{} (exit {}){}",
             ending.status,
@@ -81,7 +79,7 @@ pub fn screen(summary: &Summary, blobs: &Blobs, verdict: &Result<Verified>) -> T
     table.section("Because", summary.ended.iter().filter_map(|(_, ending)| ending.reason.as_ref()));
     match verdict {
         Ok(verified) => table.field("Evidence", proof::describe(verified)),
-        Err(_) if summary.ended.is_none() => table.field("Evidence", "not sealed yet"),
+        Err(_) if seal.is_none() && summary.ended.is_none() => table.field("Evidence", "not sealed yet"),
         Err(error) => table.field("Evidence", format_args!("DOES NOT VERIFY: {error}")),
     }
     let took = summary.duration().map(|took| format!(", and took {}", print::duration(took))).unwrap_or_default();

@@ -119,7 +119,7 @@ class Chia:
         return b"".join(path.read_bytes() for path in (self.home / "runs").rglob("*") if path.is_file())
 
     def engine(self, *words, **options):
-        client = ["docker", "-H", self.env["DOCKER_HOST"], *words]
+        client = ["docker", "-H", self.launcher.env["DOCKER_HOST"], *words]
         return subprocess.run(client, capture_output=True, text=True, check=True, **options).stdout.strip()
 
     def containers(self, run):
