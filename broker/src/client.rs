@@ -30,7 +30,14 @@ pub struct Pair {
 /// Built on first use, since loading the system's roots takes longer than starting a sandbox.
 #[derive(Default)]
 pub struct Clients {
-    built: Mutex<Option<(Arc<Settings>, Option<HeaderValue>, Pair)>>,
+    built: Mutex<Option<Built>>,
+}
+
+/// The clients, and what they were built from.
+struct Built {
+    settings: Arc<Settings>,
+    proxy_login: Option<HeaderValue>,
+    pair: Pair,
 }
 
 impl Clients {
@@ -40,16 +47,16 @@ impl Clients {
             None => None,
         };
         let mut built = self.built.lock().await;
-        if let Some((_, _, pair)) =
-            built.as_ref().filter(|(old, login, _)| Arc::ptr_eq(old, settings) && *login == proxy_login)
+        if let Some(built) =
+            built.as_ref().filter(|built| Arc::ptr_eq(&built.settings, settings) && built.proxy_login == proxy_login)
         {
-            return Ok(pair.clone());
+            return Ok(built.pair.clone());
         }
         let (current, login) = (settings.clone(), proxy_login.clone());
         let pair =
             tokio::task::spawn_blocking(move || build(&current.egress, login).map_err(|error| describe(&*error)));
         let pair = pair.await.map_err(|error| error.to_string())??;
-        *built = Some((settings.clone(), proxy_login, pair.clone()));
+        *built = Some(Built { settings: settings.clone(), proxy_login, pair: pair.clone() });
         Ok(pair)
     }
 }

@@ -65,7 +65,11 @@ def tour(folder: Path) -> None:
     print(f"The operator's config.yaml:\n\n{config}", end="")
 
     installed = os.environ.get("OPENCHIA") or shutil.which("openchia")
-    openchia = [installed] if installed else ["cargo", "run", "-q", "--release", f"--manifest-path={HERE}/../../Cargo.toml", "--"]
+    openchia = (
+        [installed]
+        if installed
+        else ["cargo", "run", "-q", "--release", f"--manifest-path={HERE}/../../Cargo.toml", "--"]
+    )
     env = {**os.environ, "OPENCHIA_HOME": str(folder), "WEATHER_TOKEN": TOKEN}
     for command in ["show package", "approve package --yes", "run package", "evidence last", "verify last"]:
         print(f"\n$ openchia {command}", flush=True)

@@ -11,19 +11,36 @@ fn bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
 
 fn frame() -> impl Strategy<Value = Frame> {
     let headers = || prop::collection::vec((".{0,8}", bytes(20).prop_map(Bytes::from)), 0..4);
-    let request = (any::<bool>(), ".{0,8}", ".{0,20}", headers(), any::<Option<u64>>()).prop_map(|(tls, method, target, headers, length)| {
-        Opening::Request(RequestHead { tls, method, authority: "a.example".into(), target, headers, length })
-    });
-    let opening = prop_oneof![request, Just(Opening::Stdio), (".{0,20}", any::<bool>()).prop_map(|(path, executable)| Opening::Output { path, executable })];
+    let request = (any::<bool>(), ".{0,8}", ".{0,20}", headers(), any::<Option<u64>>()).prop_map(
+        |(tls, method, target, headers, length)| {
+            Opening::Request(RequestHead { tls, method, authority: "a.example".into(), target, headers, length })
+        },
+    );
+    let opening = prop_oneof![
+        request,
+        Just(Opening::Stdio),
+        (".{0,20}", any::<bool>()).prop_map(|(path, executable)| Opening::Output { path, executable })
+    ];
     let plan = prop::collection::vec(bytes(10), 0..4).prop_map(|words| {
-        Control::Prepare(Plan { command: words.into_iter().map(std::os::unix::ffi::OsStringExt::from_vec).collect(), ..Plan::default() }.into())
+        Control::Prepare(
+            Plan {
+                command: words.into_iter().map(std::os::unix::ffi::OsStringExt::from_vec).collect(),
+                ..Plan::default()
+            }
+            .into(),
+        )
     });
-    let control = prop_oneof![plan, any::<u32>().prop_map(|version| Control::Hello { version }), any::<bool>().prop_map(|force| Control::Stop { force })];
+    let control = prop_oneof![
+        plan,
+        any::<u32>().prop_map(|version| Control::Hello { version }),
+        any::<bool>().prop_map(|force| Control::Stop { force })
+    ];
     let stream = || prop_oneof![1..4_u32, any::<u32>()];
     prop_oneof![
         control.prop_map(Frame::Control),
         (stream(), opening).prop_map(|(stream, opening)| Frame::Open { stream, opening }),
-        (stream(), any::<u16>(), headers()).prop_map(|(stream, status, headers)| Frame::Reply { stream, head: ResponseHead { status, headers } }),
+        (stream(), any::<u16>(), headers())
+            .prop_map(|(stream, status, headers)| Frame::Reply { stream, head: ResponseHead { status, headers } }),
         (stream(), bytes(300)).prop_map(|(stream, bytes)| Frame::Data { stream, bytes: bytes.into() }),
         (stream(), any::<Option<String>>()).prop_map(|(stream, error)| Frame::End { stream, error }),
         (stream(), any::<u32>()).prop_map(|(stream, bytes)| Frame::Credit { stream, bytes }),
@@ -78,8 +95,9 @@ proptest! {
 
 #[tokio::test]
 async fn many_streams_keep_their_bytes_while_one_is_never_read() {
-    let ((host_reads, worker_writes), (worker_reads, host_writes)) = (tokio::io::simplex(1000), tokio::io::simplex(777));
-    let (mut host, mut worker) = (Link::new(Side::Host, host_reads, host_writes), Link::new(Side::Worker, worker_reads, worker_writes));
+    let ((host_reads, worker_writes), (worker_reads, host_writes)) = (tokio::io::duplex(1000), tokio::io::duplex(777));
+    let (mut host, mut worker) =
+        (Link::new(Side::Host, host_reads, host_writes), Link::new(Side::Worker, worker_reads, worker_writes));
     let handle = worker.handle();
     tokio::spawn(async move { worker.next().await.is_ok() });
     tokio::spawn(async move {

@@ -40,9 +40,18 @@ def serving(command, port, **options):
 def timed(chia, command):
     user = chia.launcher.user
     # Without `user`, Python can spawn without copying itself, which would cost as much as a sandbox.
-    command = ["setpriv", f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups", *command] if user else command
+    command = (
+        ["setpriv", f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups", *command] if user else command
+    )
     began = time.perf_counter()
-    done = subprocess.run(command, env=chia.env, cwd=chia.folder, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    done = subprocess.run(
+        command,
+        env=chia.env,
+        cwd=chia.folder,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+    )
     assert done.returncode == 0, (command, done.stderr)
     return (time.perf_counter() - began) * 1000
 
@@ -59,7 +68,10 @@ def race(title, chia, rounds, **commands):
     ours = statistics.median(next(iter(times.values()))[1:])
     for name, found in times.items():
         low, median, high = statistics.quantiles(found[1:], n=4)
-        print(f"  {name:22}{median:9.1f} ms  (quartiles {low:.1f} to {high:.1f})  openchia takes {ours / median:.2f} ×", flush=True)
+        print(
+            f"  {name:22}{median:9.1f} ms  (quartiles {low:.1f} to {high:.1f})  openchia takes {ours / median:.2f} ×",
+            flush=True,
+        )
 
 
 def peak_memory(chia, *words):
@@ -69,7 +81,10 @@ def peak_memory(chia, *words):
         try:
             keepers = children_of(process.pid)
             ours = [process.pid, *keepers, *(worker for keeper in keepers for worker in children_of(keeper))]
-            peak = max(peak, sum(int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) for pid in ours))
+            peak = max(
+                peak,
+                sum(int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) for pid in ours),
+            )
         except (OSError, IndexError):
             pass
         time.sleep(0.005)
@@ -84,7 +99,9 @@ class Bench:
         self.host = f"localhost:{self.port}"
         make_certificates(folder)
         (folder / "client.py").write_bytes(CLIENT)
-        (folder / "roots.pem").write_bytes(Path("/etc/ssl/certs/ca-certificates.crt").read_bytes() + (folder / "ca.pem").read_bytes())
+        (folder / "roots.pem").write_bytes(
+            Path("/etc/ssl/certs/ca-certificates.crt").read_bytes() + (folder / "ca.pem").read_bytes()
+        )
         (folder / "v1").mkdir()
         for name, size in [("small", 1024), ("medium", 25 << 20), ("large", 256 << 20)]:
             (folder / "v1" / name).write_bytes(os.urandom(size))
@@ -103,16 +120,35 @@ class Bench:
         """A package with a rule, a credential and a model, that runs whatever it is given."""
         credentials = {"token": {"kind": "env", "variable": "TEST_TOKEN", "hosts": [self.host]}}
         route = {"api_mode": "chat_completions", "base_url": "http://127.0.0.1:1/v1", "model": "unused"}
-        chia.config(egress={"allowed_hosts": [self.host], "private_hosts": ["localhost"], "credentials": credentials}, models={"writer": route})
-        rule = {"name": "api", "host": "localhost", "port": self.port, "path_prefix": "/v1", "methods": ["GET"], "credential": "token"}
+        chia.config(
+            egress={"allowed_hosts": [self.host], "private_hosts": ["localhost"], "credentials": credentials},
+            models={"writer": route},
+        )
+        rule = {
+            "name": "api",
+            "host": "localhost",
+            "port": self.port,
+            "path_prefix": "/v1",
+            "methods": ["GET"],
+            "credential": "token",
+        }
         rule |= {"max_requests": 10**6, "max_response_bytes": "1GiB"}
         chia.write("package/client.py", CLIENT)
         for name, program in [("true", "/bin/true"), ("package", "python3"), ("curl", "curl")]:
-            chia.package(folder=name, command=[program], accepts_args=True, egress_allowlist=[rule], models={"writer": {}})
+            chia.package(
+                folder=name, command=[program], accepts_args=True, egress_allowlist=[rule], models={"writer": {}}
+            )
 
     def sandlock(self):
         readable = [word for path in ["/usr", "/lib", "/lib64", "/bin", "/etc", self.folder] for word in ["-r", path]]
-        rules = ["--http-allow", "GET localhost/v1/*", "--http-port", str(self.port), "--http-inject-ca", self.folder / "roots.pem"]
+        rules = [
+            "--http-allow",
+            "GET localhost/v1/*",
+            "--http-port",
+            str(self.port),
+            "--http-inject-ca",
+            self.folder / "roots.pem",
+        ]
         credential = ["--credential", "token=env:TEST_TOKEN", "--http-auth", "GET localhost/v1/* bearer token"]
         return [PEERS / "bin/sandlock", "run", *readable, "-w", "/dev/null", *rules, *credential, "--"]
 
@@ -121,15 +157,33 @@ class Bench:
         self.with_rules(chia)
         bubblewrap = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "/bin/true"]
         peers = {"sandlock": [*self.sandlock(), "/bin/true"], "bubblewrap": bubblewrap}
-        race("Start to sealed evidence, with rules and a model", chia, 100, openchia=[self.openchia, "run", "true"], **peers)
+        race(
+            "Start to sealed evidence, with rules and a model",
+            chia,
+            100,
+            openchia=[self.openchia, "run", "true"],
+            **peers,
+        )
         race("Start to sealed evidence, exec", chia, 100, openchia=[self.openchia, "exec", "/bin/true"], **peers)
 
     def launchers(self):
         ours, chia = [self.openchia, "exec", "/bin/true"], self.chia("systemd")
         hardening = ["-p", "PrivateUsers=yes", "-p", "PrivateNetwork=yes", "-p", "ProtectSystem=strict"]
-        race("Start under systemd", chia, 60, openchia=ours, systemd_run=["systemd-run", "--user", "--pipe", "--wait", "-q", *hardening, "/bin/true"])
+        race(
+            "Start under systemd",
+            chia,
+            60,
+            openchia=ours,
+            systemd_run=["systemd-run", "--user", "--pipe", "--wait", "-q", *hardening, "/bin/true"],
+        )
         chia = self.chia("docker")
-        race("Start in a container", chia, 30, openchia=ours, docker_run=["docker", "run", "--rm", "-i", "--network=none", lab.IMAGE, "/bin/true"])
+        race(
+            "Start in a container",
+            chia,
+            30,
+            openchia=ours,
+            docker_run=["docker", "run", "--rm", "-i", "--network=none", lab.IMAGE, "/bin/true"],
+        )
         chia.close()
 
     def requests(self):
@@ -139,17 +193,36 @@ class Bench:
             job = ["gets", self.host, "/v1/small", count]
             plain = ["python3", self.folder / "client.py", *job]
             ours = [self.openchia, "run", "package", "--", "client.py", *job]
-            race(f"A Python job of {count} keep-alive GETs of 1 KiB", chia, 7, openchia=ours, sandlock=[*self.sandlock(), *plain], no_sandbox=plain)
+            race(
+                f"A Python job of {count} keep-alive GETs of 1 KiB",
+                chia,
+                7,
+                openchia=ours,
+                sandlock=[*self.sandlock(), *plain],
+                no_sandbox=plain,
+            )
         for count in ["2000", "20000"]:
-            print(f"  memory with {count} requests:", peak_memory(chia, "run", "package", "--", "client.py", "gets", self.host, "/v1/small", count))
+            print(
+                f"  memory with {count} requests:",
+                peak_memory(chia, "run", "package", "--", "client.py", "gets", self.host, "/v1/small", count),
+            )
 
     def download(self):
         chia = self.chia()
         self.with_rules(chia)
         fetch = ["-sSf", "--http1.1", "-o", "/dev/null", f"https://{self.host}/v1/large"]
-        race("A 256 MiB download, which openchia hashes and keeps", chia, 5, openchia=[self.openchia, "run", "curl", "--", *fetch], sandlock=[*self.sandlock(), "curl", *fetch])
+        race(
+            "A 256 MiB download, which openchia hashes and keeps",
+            chia,
+            5,
+            openchia=[self.openchia, "run", "curl", "--", *fetch],
+            sandlock=[*self.sandlock(), "curl", *fetch],
+        )
         for name in ["medium", "large"]:
-            print(f"  memory with the {name} body:", peak_memory(chia, "run", "curl", "--", *fetch[:-1], f"https://{self.host}/v1/{name}"))
+            print(
+                f"  memory with the {name} body:",
+                peak_memory(chia, "run", "curl", "--", *fetch[:-1], f"https://{self.host}/v1/{name}"),
+            )
 
     def model(self):
         chia, port, together = self.chia(), free_port(), threading.Barrier(500, timeout=120)
@@ -169,15 +242,46 @@ class Bench:
         with Server(answer=answer) as server:
             provider.configure(chia, server)
             chia.write("package/client.py", CLIENT)
-            chia.package(command=["python3", "client.py"], accepts_args=True, models={"writer": {"max_calls": 1000, "max_tokens": 10**9}})
-            route = {"model_name": "writer", "litellm_params": {"model": "openai/real", "api_base": f"{server.url}/v1", "api_key": "key"}}
-            litellm = [PEERS / "litellm/bin/litellm", "--config", chia.write("litellm.yaml", json.dumps({"model_list": [route]})), "--host", "127.0.0.1", "--port", str(port)]
-            with serving(litellm, port, env=chia.env | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": "sk-bench-0123456789abcdef0123456789"}):
+            chia.package(
+                command=["python3", "client.py"],
+                accepts_args=True,
+                models={"writer": {"max_calls": 1000, "max_tokens": 10**9}},
+            )
+            route = {
+                "model_name": "writer",
+                "litellm_params": {"model": "openai/real", "api_base": f"{server.url}/v1", "api_key": "key"},
+            }
+            litellm = [
+                PEERS / "litellm/bin/litellm",
+                "--config",
+                chia.write("litellm.yaml", json.dumps({"model_list": [route]})),
+                "--host",
+                "127.0.0.1",
+                "--port",
+                str(port),
+            ]
+            with serving(
+                litellm,
+                port,
+                env=chia.env
+                | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": "sk-bench-0123456789abcdef0123456789"},
+            ):
                 for mode, title in [("whole", "a call"), ("stream", "a stream's first token")]:
-                    direct, peer = (float(subprocess.check_output(["/usr/bin/python3", self.folder / "client.py", "calls", host, mode])) for host in [server.host, f"127.0.0.1:{port}"])
+                    direct, peer = (
+                        float(
+                            subprocess.check_output(
+                                ["/usr/bin/python3", self.folder / "client.py", "calls", host, mode]
+                            )
+                        )
+                        for host in [server.host, f"127.0.0.1:{port}"]
+                    )
                     ours = float(chia("run", "package", "--", "calls", "127.0.0.1", mode).out)
-                    print(f"\nTime added to {title}, 100 KB prompt\n  openchia {ours - direct:.2f} ms, LiteLLM {peer - direct:.2f} ms: {(ours - direct) / (peer - direct):.2f} ×")
-            print("  memory with 500 streams open at once:", peak_memory(chia, "run", "package", "--", "streams", "500"))
+                    print(
+                        f"\nTime added to {title}, 100 KB prompt\n  openchia {ours - direct:.2f} ms, LiteLLM {peer - direct:.2f} ms: {(ours - direct) / (peer - direct):.2f} ×"
+                    )
+            print(
+                "  memory with 500 streams open at once:", peak_memory(chia, "run", "package", "--", "streams", "500")
+            )
 
     def verify(self):
         chia, began = self.chia(), time.perf_counter()
@@ -187,8 +291,14 @@ class Bench:
         chia("run", "curl", "--", "-sSf", "-o", "/dev/null", f"https://{self.host}/v1/large")
         print(f"  bodies: {268.4 / min(timed(chia, [self.openchia, 'verify', 'last']) for _ in range(5)):.2f} GB/s")
         chia("run", "package", "--", "client.py", "gets", self.host, "/v1/small", "100000")
-        print(f"  records: {200_000 / min(timed(chia, [self.openchia, 'verify', 'last']) for _ in range(5)) * 1000:,.0f} a second")
-        for words in [["evidence", "last"], ["report", "last", "-o", "report.html"], ["export", "last", "-o", "run.tar", "--with-content"]]:
+        print(
+            f"  records: {200_000 / min(timed(chia, [self.openchia, 'verify', 'last']) for _ in range(5)) * 1000:,.0f} a second"
+        )
+        for words in [
+            ["evidence", "last"],
+            ["report", "last", "-o", "report.html"],
+            ["export", "last", "-o", "run.tar", "--with-content"],
+        ]:
             print(f"  {words[0]} with 100,000 exchanges: {timed(chia, [self.openchia, *words]):.0f} ms")
 
     def store(self):
@@ -196,7 +306,12 @@ class Bench:
         chia = self.chia()
         chia("exec", "/bin/true")
         run = chia.run_folder()
-        commands = {"exec": ["exec", "/bin/true"], "runs": ["runs"], "runs --host": ["runs", "--host", "a.example"], "stats": ["stats"]}
+        commands = {
+            "exec": ["exec", "/bin/true"],
+            "runs": ["runs"],
+            "runs --host": ["runs", "--host", "a.example"],
+            "stats": ["stats"],
+        }
         records = [json.loads(line) for line in (run / "journal.jsonl").read_text().splitlines()]
         for stored in [1, 100_000]:
             for number in range(1, stored):
@@ -210,7 +325,10 @@ class Bench:
             os.sync()
             print(f"\nWith {stored:,} stored runs\n  building the index: {timed(chia, [self.openchia, 'runs']):.0f} ms")
             for name, words in commands.items():
-                print(f"  {name}: {statistics.median(timed(chia, [self.openchia, *words]) for _ in range(15)):.1f} ms", flush=True)
+                print(
+                    f"  {name}: {statistics.median(timed(chia, [self.openchia, *words]) for _ in range(15)):.1f} ms",
+                    flush=True,
+                )
 
 
 with tempfile.TemporaryDirectory(dir="/var/tmp", prefix="openchia-bench-") as name:

@@ -17,7 +17,9 @@ def real_model(chia):
     lab.need(url, "the model server")
     chia.env["MODEL_KEY"] = "lab-key"
     server = SimpleNamespace(url=url, host=url.removeprefix("http://"))
-    return SimpleNamespace(route=route(server, model="smollm2"), key={"kind": "env", "variable": "MODEL_KEY", "hosts": [server.host]})
+    return SimpleNamespace(
+        route=route(server, model="smollm2"), key={"kind": "env", "variable": "MODEL_KEY", "hosts": [server.host]}
+    )
 
 
 def sdk_package(chia, clients, language, source=None):
@@ -30,7 +32,9 @@ def sdk_package(chia, clients, language, source=None):
 
 @pytest.mark.parametrize("language", ["python", "node"])
 def test_sdks_against_the_real_model(chia, clients, real_model, language):
-    chia.config(egress={"credentials": {"key": real_model.key}}, models={"writer": real_model.route}, runtimes=[clients])
+    chia.config(
+        egress={"credentials": {"key": real_model.key}}, models={"writer": real_model.route}, runtimes=[clients]
+    )
     sdk_package(chia, clients, language)
     said = json.loads(chia("run", "package").out)
     assert len(said) == 6 and all(text.strip() for text in said)
@@ -112,7 +116,9 @@ def codex_turn(request):
     return Turn(tool="exec", arguments='await tools.exec_command({cmd: "echo edited >>TASK.md"})')
 
 
-@pytest.mark.parametrize(("template", "slot", "turn"), [("claude-code", "claude", claude_turn), ("codex", "codex", codex_turn)])
+@pytest.mark.parametrize(
+    ("template", "slot", "turn"), [("claude-code", "claude", claude_turn), ("codex", "codex", codex_turn)]
+)
 def test_a_coding_agent_edits_a_file_from_its_template(chia, clients, model, token, template, slot, turn):
     model.answer = lambda exchange: provider.answer(exchange, turn(exchange.seen.json))
     configure(chia, model, routes={slot: route(model)}, runtimes=[clients / "node/node_modules"])
@@ -122,24 +128,40 @@ def test_a_coding_agent_edits_a_file_from_its_template(chia, clients, model, tok
     assert "Done." in result.out and (chia.folder / "out/TASK.md").read_text().endswith("edited\n"), result.err
     evidence = chia.evidence()
     calls = [exchange for exchange in evidence["exchanges"] if exchange["kind"] == "model"]
-    assert len(calls) >= 2 and all(call["outcome"] == "ok" and "dropped_betas" not in call["attempts"][0] for call in calls), calls
+    assert len(calls) >= 2 and all(
+        call["outcome"] == "ok" and "dropped_betas" not in call["attempts"][0] for call in calls
+    ), calls
     telemetry = [exchange for exchange in evidence["exchanges"] if exchange["kind"] == "http"]
     assert telemetry and {exchange["outcome"] for exchange in telemetry} == {"denied"}
     assert evidence["spend"][slot]["reserved_tokens"] == 0 and token.encode() not in chia.stored_bytes()
 
 
 def test_release_notes(chia, api, real_model, token):
-    pulls = [{"number": 7, "title": "Add dark mode", "merged_at": "2027-01-01T00:00:00Z"}, {"number": 8, "title": "Abandoned", "merged_at": None}]
+    pulls = [
+        {"number": 7, "title": "Add dark mode", "merged_at": "2027-01-01T00:00:00Z"},
+        {"number": 8, "title": "Abandoned", "merged_at": None},
+    ]
     api.answer = lambda exchange: exchange.reply(pulls)
     package = shutil.copytree(lab.ROOT / "examples/release-notes", chia.folder / "release-notes")
     manifest = (package / "openchia.yaml").read_text()
-    (package / "openchia.yaml").write_text(manifest.replace("host: api.github.com", f"host: localhost\n    port: {api.port}").replace("https://api.github.com", api.url))
+    (package / "openchia.yaml").write_text(
+        manifest.replace("host: api.github.com", f"host: localhost\n    port: {api.port}").replace(
+            "https://api.github.com", api.url
+        )
+    )
     egress = api.egress()
     egress["credentials"] = {"github": egress["credentials"]["token"], "key": real_model.key}
     chia.config(egress=egress, models={"writer": real_model.route})
     chia("approve", package, "--yes")
     chia("run", package, "--out", "out", "--", "acme/widgets")
     notes = (chia.folder / "out/release-notes.md").read_text()
-    assert "Add dark mode (#7)" in notes and "Abandoned" not in notes and api.seen[0].headers["authorization"] == f"Bearer {token}"
-    assert [(exchange["kind"], exchange["status"]) for exchange in chia.evidence()["exchanges"]] == [("http", 200), ("model", 200)]
+    assert (
+        "Add dark mode (#7)" in notes
+        and "Abandoned" not in notes
+        and api.seen[0].headers["authorization"] == f"Bearer {token}"
+    )
+    assert [(exchange["kind"], exchange["status"]) for exchange in chia.evidence()["exchanges"]] == [
+        ("http", 200),
+        ("model", 200),
+    ]
     chia("verify", "last")

@@ -19,7 +19,10 @@ FLAT = {"input_per_mtok": 100, "output_per_mtok": 100}
 def greedy(exchange):
     """Uses all that the request allows: a token for each byte, and the whole cap."""
     time.sleep(0.02)
-    exchange.seen.tokens = {"prompt_tokens": len(exchange.seen.body), "completion_tokens": exchange.seen.json["max_tokens"]}
+    exchange.seen.tokens = {
+        "prompt_tokens": len(exchange.seen.body),
+        "completion_tokens": exchange.seen.json["max_tokens"],
+    }
     exchange.reply({"usage": exchange.seen.tokens})
 
 
@@ -31,8 +34,16 @@ def billed(model):
 def test_64_parallel_calls_do_not_pass_a_budget(chia, model, budget):
     """Each budget holds 5,000 tokens."""
     model.answer = greedy
-    configure(chia, model, routes={"writer": route(model, price=FLAT)}, **({"max_usd_per_day": 0.5} if budget == "day" else {}))
-    chia.package(PARALLEL, models={"writer": {"max_tokens": {"max_tokens": 5000}, "max_usd": {"max_usd": "$0.50"}}.get(budget, {})})
+    configure(
+        chia,
+        model,
+        routes={"writer": route(model, price=FLAT)},
+        **({"max_usd_per_day": 0.5} if budget == "day" else {}),
+    )
+    chia.package(
+        PARALLEL,
+        models={"writer": {"max_tokens": {"max_tokens": 5000}, "max_usd": {"max_usd": "$0.50"}}.get(budget, {})},
+    )
     statuses = json.loads(chia("run", "package", *(["--budget", "0.5"] if budget == "run" else [])).out)
     assert 4500 < billed(model) <= 5000 and set(statuses) == {200, 403}
     assert Decimal(chia.evidence()["spend"]["writer"]["usd"]) == Decimal(billed(model)) / 10_000
@@ -84,7 +95,11 @@ call("messages", max_tokens=128000, thinking={"type": "enabled", "budget_tokens"
     chia.package(source, models={"writer": {"max_tokens": 5000}})
     chia("run", "package")
     huge, missing, several, thinking = (seen.json for seen in model.seen)
-    assert 4500 < huge["max_completion_tokens"] < 5000 and 4500 < missing["max_output_tokens"] < 5000 and several["max_tokens"] < 1250
+    assert (
+        4500 < huge["max_completion_tokens"] < 5000
+        and 4500 < missing["max_output_tokens"] < 5000
+        and several["max_tokens"] < 1250
+    )
     assert 1024 <= thinking["thinking"]["budget_tokens"] < thinking["max_tokens"] < 5000
     attempt = chia.evidence()["exchanges"][0]["attempts"][0]
     assert (attempt["output_cap_asked"], attempt["output_cap"]) == (10**9, huge["max_completion_tokens"])
@@ -92,16 +107,31 @@ call("messages", max_tokens=128000, thinking={"type": "enabled", "budget_tokens"
 
 @pytest.mark.parametrize("cap", ["slot", "run", "day", "fallback"])
 def test_an_unknown_price_refuses_a_dollar_cap_before_the_first_call(chia, model, cap):
-    routes = {"writer": route(model, fallbacks=["spare"], price=provider.PRICE if cap == "fallback" else None), "spare": route(model, price=None)}
+    routes = {
+        "writer": route(model, fallbacks=["spare"], price=provider.PRICE if cap == "fallback" else None),
+        "spare": route(model, price=None),
+    }
     configure(chia, model, routes=routes, **({"max_usd_per_day": 1} if cap == "day" else {}))
-    chia.package("from http_client import *\ncall()", models={"writer": {"max_usd": 1} if cap in ("slot", "fallback") else {}})
-    assert "has no price" in chia("run", "package", *(["--budget", "1"] if cap == "run" else []), code=125).err and not model.seen
+    chia.package(
+        "from http_client import *\ncall()", models={"writer": {"max_usd": 1} if cap in ("slot", "fallback") else {}}
+    )
+    assert (
+        "has no price" in chia("run", "package", *(["--budget", "1"] if cap == "run" else []), code=125).err
+        and not model.seen
+    )
 
 
 def test_with_no_usage_the_reservation_stands(chia, model):
     model.answer = lambda exchange: exchange.reply({"choices": []})
     configure(chia, model)
-    chia.package("from http_client import *\nprint(call(max_tokens=800)[0], call(max_tokens=800)[0])", models={"writer": {"max_tokens": 1000}})
+    chia.package(
+        "from http_client import *\nprint(call(max_tokens=800)[0], call(max_tokens=800)[0])",
+        models={"writer": {"max_tokens": 1000}},
+    )
     result = chia("run", "package")
     spend = chia.evidence()["spend"]["writer"]
-    assert result.out == "200 403\n" and spend["tokens"] == spend["reserved_tokens"] > 800 and "a reservation" in result.err
+    assert (
+        result.out == "200 403\n"
+        and spend["tokens"] == spend["reserved_tokens"] > 800
+        and "a reservation" in result.err
+    )

@@ -14,17 +14,37 @@ from support.chia import wait_for
 
 COMMANDS = {
     "curl http/1.1": ["curl", "-sS", "--http1.1", "--compressed", "URL"],
-    "curl http/2": ["sh", "-c", 'test "$(curl -sS -o /tmp/body -w "%{http_version}" "$0")" = 2 && cat /tmp/body', "URL"],
-    "urllib": ["python3", "-c", "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode(), end='')", "URL"],
+    "curl http/2": [
+        "sh",
+        "-c",
+        'test "$(curl -sS -o /tmp/body -w "%{http_version}" "$0")" = 2 && cat /tmp/body',
+        "URL",
+    ],
+    "urllib": [
+        "python3",
+        "-c",
+        "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode(), end='')",
+        "URL",
+    ],
     "requests": ["python3", "-c", "import sys, requests; print(requests.get(sys.argv[1]).text, end='')", "URL"],
-    "httpx": ["python3", "-c", "import sys, httpx; r = httpx.Client(http2=True).get(sys.argv[1]); assert r.http_version == 'HTTP/2'; print(r.text, end='')", "URL"],
+    "httpx": [
+        "python3",
+        "-c",
+        "import sys, httpx; r = httpx.Client(http2=True).get(sys.argv[1]); assert r.http_version == 'HTTP/2'; print(r.text, end='')",
+        "URL",
+    ],
     "aiohttp": [
         "python3",
         "-c",
         "import asyncio, sys, aiohttp\nasync def main():\n async with aiohttp.request('GET', sys.argv[1]) as r: print(await r.text(), end='')\nasyncio.run(main())",
         "URL",
     ],
-    "node": ["node", "-e", "fetch(process.argv[1]).then((r) => r.text()).then((text) => process.stdout.write(text))", "URL"],
+    "node": [
+        "node",
+        "-e",
+        "fetch(process.argv[1]).then((r) => r.text()).then((text) => process.stdout.write(text))",
+        "URL",
+    ],
     "java": ["java", "-Xshare:off", "-cp", "/inputs/built", "Fetch", "URL"],
     "go": ["/inputs/built/fetch", "URL"],
 }
@@ -32,7 +52,11 @@ COMMANDS = {
 
 def allow(chia, api, command, **manifest):
     chia.config(egress=api.egress())
-    chia.package(command=command, egress_allowlist=[api.rule(credential="token", methods=["GET", "POST"], read_only=True)], **manifest)
+    chia.package(
+        command=command,
+        egress_allowlist=[api.rule(credential="token", methods=["GET", "POST"], read_only=True)],
+        **manifest,
+    )
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -62,9 +86,20 @@ def test_git_clone(each, api):
 
     def backend(exchange):
         path, _, query = exchange.path.removeprefix("/v1").partition("?")
-        env = {"GIT_PROJECT_ROOT": str(root), "GIT_HTTP_EXPORT_ALL": "1", "PATH_INFO": path, "QUERY_STRING": query, "REQUEST_METHOD": exchange.command}
-        env |= {"CONTENT_TYPE": exchange.headers.get("content-type", ""), "GIT_PROTOCOL": exchange.headers.get("git-protocol", "")}
-        head, _, body = subprocess.check_output(["git", *identity, "http-backend"], env=os.environ | env, input=exchange.seen.body).partition(b"\r\n\r\n")
+        env = {
+            "GIT_PROJECT_ROOT": str(root),
+            "GIT_HTTP_EXPORT_ALL": "1",
+            "PATH_INFO": path,
+            "QUERY_STRING": query,
+            "REQUEST_METHOD": exchange.command,
+        }
+        env |= {
+            "CONTENT_TYPE": exchange.headers.get("content-type", ""),
+            "GIT_PROTOCOL": exchange.headers.get("git-protocol", ""),
+        }
+        head, _, body = subprocess.check_output(
+            ["git", *identity, "http-backend"], env=os.environ | env, input=exchange.seen.body
+        ).partition(b"\r\n\r\n")
         exchange.reply(body, headers=dict(line.split(": ", 1) for line in head.decode().split("\r\n")))
 
     api.answer = backend
@@ -73,14 +108,34 @@ def test_git_clone(each, api):
 
 
 def test_pip_download(each, api):
-    lab.need(each.launcher.is_container or subprocess.run(["/usr/bin/python3", "-c", "import pip"]).returncode == 0, "pip")
+    lab.need(
+        each.launcher.is_container or subprocess.run(["/usr/bin/python3", "-c", "import pip"]).returncode == 0, "pip"
+    )
     name, wheel = "tiny-1.0-py3-none-any.whl", io.BytesIO()
     with zipfile.ZipFile(wheel, "w") as archive:
         archive.writestr("tiny-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1.0\n")
         archive.writestr("tiny-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
     index = f'<a href="/v1/files/{name}">{name}</a>'.encode()
-    api.answer = lambda exchange: exchange.reply(wheel.getvalue() if exchange.path.endswith(".whl") else index, headers={"content-type": "text/html"})
-    allow(each, api, ["python3", "-m", "pip", "download", "-q", "--disable-pip-version-check", "-i", f"{api.url}/v1/simple", "-d", "/out", "tiny"])
+    api.answer = lambda exchange: exchange.reply(
+        wheel.getvalue() if exchange.path.endswith(".whl") else index, headers={"content-type": "text/html"}
+    )
+    allow(
+        each,
+        api,
+        [
+            "python3",
+            "-m",
+            "pip",
+            "download",
+            "-q",
+            "--disable-pip-version-check",
+            "-i",
+            f"{api.url}/v1/simple",
+            "-d",
+            "/out",
+            "tiny",
+        ],
+    )
     each("run", "package", "--out", "out")
     assert (each.folder / "out" / name).read_bytes() == wheel.getvalue()
 

@@ -31,7 +31,10 @@ for path in [{str(secret)!r}, {str(each.home / "signing-key.pem")!r}, "/proc/1/r
     assert fails(open, path), path
 assert "TEST_TOKEN" not in os.environ and "OPENCHIA_HOME" not in os.environ
 """)
-    assert each("run", "package", "--input", "data=data", "--input", "one=one.txt").out == "from a folder from a file True\n"
+    assert (
+        each("run", "package", "--input", "data=data", "--input", "one=one.txt").out
+        == "from a folder from a file True\n"
+    )
 
 
 def test_writes_only_scratch(each):
@@ -53,7 +56,11 @@ for file in ["/package/main.py", "/inputs/data/a.txt", "/inputs/one", "/usr/bin/
 
 def test_reaches_no_host_listener_or_socket(each):
     path, name = each.folder / "host.sock", f"\0openchia-test-{each.folder.name}"
-    with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(socket.AF_UNIX) as unix, socket.socket(socket.AF_UNIX) as abstract:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as tcp,
+        socket.socket(socket.AF_UNIX) as unix,
+        socket.socket(socket.AF_UNIX) as abstract,
+    ):
         for listener, address in [(unix, str(path)), (abstract, name)]:
             listener.bind(address)
             listener.listen()
@@ -67,7 +74,13 @@ print([fails(socket.socket(family).connect, address) is None for family, address
 
 
 def test_sees_no_host_process_and_no_other_sandbox(each):
-    neighbour = each.start("exec", "--", "python3", "-c", "import socket, time; s = socket.create_server(('127.0.0.1', 7777)); open('/tmp/mine', 'w'); print(flush=True); time.sleep(600)")
+    neighbour = each.start(
+        "exec",
+        "--",
+        "python3",
+        "-c",
+        "import socket, time; s = socket.create_server(('127.0.0.1', 7777)); open('/tmp/mine', 'w'); print(flush=True); time.sleep(600)",
+    )
     neighbour.stdout.readline()
     each.python(f"""{ATTEMPT}
 assert sorted(name for name in os.listdir("/proc") if name.isdigit()) == sorted(["1", str(os.getpid())])
@@ -125,7 +138,10 @@ def test_evidence_says_who_saw_each_protection(each):
     assert facts["network"] == {"value": "loopback only", "source": "inspected"}
     assert facts["seccomp"]["source"] == ("reported" if each.launcher.is_container else "inspected")
     assert int(facts["landlock_abi"]["value"]) >= 2 and "(uid 0)" not in facts["user"]["value"]
-    assert set(evidence["enforcement"]) == set(evidence["limits"]) and set(evidence["enforcement"].values()) <= {"kernel", "sampled"}
+    assert set(evidence["enforcement"]) == set(evidence["limits"]) and set(evidence["enforcement"].values()) <= {
+        "kernel",
+        "sampled",
+    }
     if each.launcher.is_container or (each.launcher.executor == "systemd" and os.environ.get("LAB_DELEGATED")):
         assert evidence["enforcement"]["memory"] == evidence["enforcement"]["processes"] == "kernel"
 
@@ -133,7 +149,10 @@ def test_evidence_says_who_saw_each_protection(each):
 def test_landlock_uses_all_that_the_kernel_has(chia):
     abi = ctypes.CDLL(None).syscall(444, None, 0, 1)
     # /proc is a writable mount and this file is the program's own, so only Landlock refuses.
-    assert chia.python(f"{ATTEMPT}\nprint(fails(open, '/proc/self/comm', 'w'), fails(os.kill, 1, 0))").out == f"EACCES {'EPERM' if abi >= 6 else None}\n"
+    assert (
+        chia.python(f"{ATTEMPT}\nprint(fails(open, '/proc/self/comm', 'w'), fails(os.kill, 1, 0))").out
+        == f"EACCES {'EPERM' if abi >= 6 else None}\n"
+    )
     assert chia.evidence()["protections"]["landlock_abi"]["value"] == str(abi)
 
 
@@ -165,7 +184,9 @@ def test_a_changed_snapshot_is_refused_and_then_rebuilt(chia, at):
     chia.package("print(open('/inputs/data/a.txt').read())")
     chia("run", "package", "--input", "data=data")
     evidence = chia.evidence()
-    digest, name = (evidence["package"], "main.py") if at == "/package" else (evidence["inputs"][0]["snapshot"], "a.txt")
+    digest, name = (
+        (evidence["package"], "main.py") if at == "/package" else (evidence["inputs"][0]["snapshot"], "a.txt")
+    )
     stored = chia.home / "snapshots/1" / digest.removeprefix("sha256:") / name
     stored.chmod(0o644)
     stored.write_text("print('forged')")

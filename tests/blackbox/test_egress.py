@@ -31,7 +31,9 @@ def outcomes(chia):
 
 
 def test_an_allowed_request_carries_a_credential_that_the_program_never_sees(each, api, token):
-    api.answer = lambda exchange: exchange.reply(f"you sent {exchange.headers['authorization']}".encode(), headers={"x-echo": token})
+    api.answer = lambda exchange: exchange.reply(
+        f"you sent {exchange.headers['authorization']}".encode(), headers={"x-echo": token}
+    )
     source = """
 import os
 response = send(API + "/v1/things?page=2")
@@ -40,12 +42,21 @@ print(response.read().decode(), response.headers["x-echo"], os.environ["API_TOKE
     result = run(each, api, source, rules=[api.rule(credential="token", placeholder_env="API_TOKEN")])
     stars = "*" * len(token)
     assert result.out == f"you sent Bearer {stars} {stars} openchia-placeholder 403\n"
-    assert [(seen.path, seen.headers["authorization"], seen.headers["host"]) for seen in api.seen] == [("/v1/things?page=2", f"Bearer {token}", api.host)]
+    assert [(seen.path, seen.headers["authorization"], seen.headers["host"]) for seen in api.seen] == [
+        ("/v1/things?page=2", f"Bearer {token}", api.host)
+    ]
     allowed, denied = each.evidence()["exchanges"]
     assert (allowed["kind"], allowed["outcome"], allowed["rule"], allowed["status"]) == ("http", "ok", "api", 200)
     assert allowed["response_body_sha256"] == hashlib.sha256(f"you sent Bearer {stars}".encode()).hexdigest()
-    assert (denied["outcome"], denied["status"]) == ("denied", 403) and "egress_allowlist" in result.err and "blocked.example" in result.err
-    assert token.encode() not in each.stored_bytes() and b"page=2" not in (each.run_folder() / "journal.jsonl").read_bytes()
+    assert (
+        (denied["outcome"], denied["status"]) == ("denied", 403)
+        and "egress_allowlist" in result.err
+        and "blocked.example" in result.err
+    )
+    assert (
+        token.encode() not in each.stored_bytes()
+        and b"page=2" not in (each.run_folder() / "journal.jsonl").read_bytes()
+    )
 
 
 def test_the_request_hash_does_not_cover_the_credential(chia, api):
@@ -70,16 +81,53 @@ def test_a_config_error_stops_the_command(chia, api):
 
 def test_look_alike_hosts_are_denied(chia, api):
     port = api.port
-    hosts = [f"localhost.:{port}", f"xlocalhost:{port}", f"localhost.blocked.example:{port}", "localhost", f"localhost:{port + 1}"]
-    hosts += [f"127.0.0.1:{port}", f"[::1]:{port}", f"a@localhost:{port}", f"localhost:{port}@blocked.example", f"%6cocalhost:{port}"]
-    result = run(chia, api, f"print([fetch(API + '/v1/a', headers={{'Host': host}})[0] for host in {[*hosts, f'LocalHost:{port}']}])")
+    hosts = [
+        f"localhost.:{port}",
+        f"xlocalhost:{port}",
+        f"localhost.blocked.example:{port}",
+        "localhost",
+        f"localhost:{port + 1}",
+    ]
+    hosts += [
+        f"127.0.0.1:{port}",
+        f"[::1]:{port}",
+        f"a@localhost:{port}",
+        f"localhost:{port}@blocked.example",
+        f"%6cocalhost:{port}",
+    ]
+    result = run(
+        chia,
+        api,
+        f"print([fetch(API + '/v1/a', headers={{'Host': host}})[0] for host in {[*hosts, f'LocalHost:{port}']}])",
+    )
     assert json.loads(result.out) == [403] * len(hosts) + [200]
     assert [seen.headers["host"] for seen in api.seen] == [api.host]
 
 
 def test_paths_match_by_whole_segments_and_leave_as_checked(chia, api):
-    denied = ["/v10", "/v1x/a", "/", "/V1/a", "/v1/../admin", "/v1/%2e%2e/admin", "/v1/.%2E/a", "/v1/..;/a", "/v1/./a", "/v1//a"]
-    denied += ["/v1/a%2Fb", "/v1%2Fa", "/v1/a%5cb", "/v1/a\\b", "/v1/%252e%252e/a", "/v1/a%00", "/v1/%zz", "/v1/%c0%ae", "/v1/a?_method=DELETE"]
+    denied = [
+        "/v10",
+        "/v1x/a",
+        "/",
+        "/V1/a",
+        "/v1/../admin",
+        "/v1/%2e%2e/admin",
+        "/v1/.%2E/a",
+        "/v1/..;/a",
+        "/v1/./a",
+        "/v1//a",
+    ]
+    denied += [
+        "/v1/a%2Fb",
+        "/v1%2Fa",
+        "/v1/a%5cb",
+        "/v1/a\\b",
+        "/v1/%252e%252e/a",
+        "/v1/a%00",
+        "/v1/%zz",
+        "/v1/%c0%ae",
+        "/v1/a?_method=DELETE",
+    ]
     allowed = ["/v1", "/v1/", "/v1/a.b/c", "/v1/a%20b?q=../%2F&r", "/v1?x=1"]
     result = run(chia, api, f"print([fetch(API + path)[0] for path in {denied + allowed}])")
     assert json.loads(result.out) == [403] * len(denied) + [200] * len(allowed)
@@ -111,7 +159,12 @@ def test_a_redirect_is_returned_and_the_next_request_is_judged_afresh(chia, api,
         api.answer = lambda exchange: exchange.reply(status=302, headers={"location": f"{elsewhere.url}/v1/next"})
         egress = api.egress(allowed_hosts=[api.host, elsewhere.host])
         source = "import urllib.request\nprint(fetch(API + '/v1/a')[0], urllib.request.urlopen(API + '/v1/a').status)"
-        assert run(chia, api, source, rules=[api.rule(credential="token"), elsewhere.rule(name="other")], egress=egress).out == "302 200\n"
+        assert (
+            run(
+                chia, api, source, rules=[api.rule(credential="token"), elsewhere.rule(name="other")], egress=egress
+            ).out
+            == "302 200\n"
+        )
     assert [seen.headers["authorization"] for seen in elsewhere.seen] == [None]
 
 
@@ -129,16 +182,43 @@ def test_a_name_that_resolves_to_a_private_address_is_denied(chia, api):
     hosts = chia.write("hosts", f"127.0.0.1 localhost {name}\n")
     egress = api.egress(allowed_hosts=[f"{name}:{api.port}"])
     # A mount namespace of the test's own gives the name an address.
-    command = ["unshare", "-rm", "sh", "-c", f'mount --bind {hosts} /etc/hosts; exec unshare --map-user=1000 --map-group=1000 "$@"', "sh"]
+    command = [
+        "unshare",
+        "-rm",
+        "sh",
+        "-c",
+        f'mount --bind {hosts} /etc/hosts; exec unshare --map-user=1000 --map-group=1000 "$@"',
+        "sh",
+    ]
     for private, expected in [([], "403\n"), ([name], "200\n")]:
-        program(chia, api, f"print(fetch('https://{name}:{api.port}/v1/a')[0])", [api.rule(host=name)], egress | {"private_hosts": private})
-        assert subprocess.run([*command, chia.executable, "run", "package"], env=chia.env, cwd=chia.folder, capture_output=True, text=True).stdout == expected
+        program(
+            chia,
+            api,
+            f"print(fetch('https://{name}:{api.port}/v1/a')[0])",
+            [api.rule(host=name)],
+            egress | {"private_hosts": private},
+        )
+        assert (
+            subprocess.run(
+                [*command, chia.executable, "run", "package"],
+                env=chia.env,
+                cwd=chia.folder,
+                capture_output=True,
+                text=True,
+            ).stdout
+            == expected
+        )
     assert len(api.seen) == 1
 
 
 def test_an_untrusted_server_gets_nothing(chia, api):
     result = run(chia, api, "print(*fetch(API + '/v1/a'))", egress=api.egress(ca_files=[]))
-    assert result.out.startswith("502") and "ca_files" in result.out and not api.seen and outcomes(chia) == ["transport_error"]
+    assert (
+        result.out.startswith("502")
+        and "ca_files" in result.out
+        and not api.seen
+        and outcomes(chia) == ["transport_error"]
+    )
 
 
 def test_an_echo_is_removed_across_chunks_and_inside_compression(chia, api, token):
@@ -156,17 +236,37 @@ def test_an_echo_is_removed_across_chunks_and_inside_compression(chia, api, toke
 
 def test_a_placeholder_is_never_replaced(chia, api, token):
     rules = [api.rule(methods=["POST"], read_only=True, credential="token", placeholder_env="KEY")]
-    run(chia, api, "import os; key = os.environ['KEY']; fetch(API + '/v1/a?k=' + key, 'POST', key, {'X-Other': key})", rules=rules)
+    run(
+        chia,
+        api,
+        "import os; key = os.environ['KEY']; fetch(API + '/v1/a?k=' + key, 'POST', key, {'X-Other': key})",
+        rules=rules,
+    )
     (seen,) = api.seen
     assert seen.body == b"openchia-placeholder" and token not in seen.path and str(seen.headers).count(token) == 1
 
 
 def test_useful_headers_pass_and_cookies_do_not(chia, api):
-    useful = {"link": "<https://x.example/2>; rel=next", "etag": '"1"', "x-ratelimit-remaining": "9", "content-range": "bytes 0-1/9"}
-    api.answer = lambda exchange: exchange.reply(status=206, headers={**useful, "set-cookie": "a=b", "keep-alive": "timeout=5"})
-    result = run(chia, api, "r = send(API + '/v1/a', headers={'Range': 'bytes=0-1', 'If-None-Match': 'x'}); print(json.dumps([r.status, dict(r.headers)]))")
+    useful = {
+        "link": "<https://x.example/2>; rel=next",
+        "etag": '"1"',
+        "x-ratelimit-remaining": "9",
+        "content-range": "bytes 0-1/9",
+    }
+    api.answer = lambda exchange: exchange.reply(
+        status=206, headers={**useful, "set-cookie": "a=b", "keep-alive": "timeout=5"}
+    )
+    result = run(
+        chia,
+        api,
+        "r = send(API + '/v1/a', headers={'Range': 'bytes=0-1', 'If-None-Match': 'x'}); print(json.dumps([r.status, dict(r.headers)]))",
+    )
     assert json.loads(result.out) == [206, {**useful, "content-length": "2"}]
-    assert [api.seen[0].headers[name] for name in ["range", "if-none-match", "accept-encoding"]] == ["bytes=0-1", "x", "identity"]
+    assert [api.seen[0].headers[name] for name in ["range", "if-none-match", "accept-encoding"]] == [
+        "bytes=0-1",
+        "x",
+        "identity",
+    ]
 
 
 def test_request_budgets_hold_under_concurrency(chia, api):
@@ -178,7 +278,14 @@ def test_request_budgets_hold_under_concurrency(chia, api):
 def test_requests_run_at_the_same_time(chia, api):
     barrier = threading.Barrier(50, timeout=30)
     api.answer = lambda exchange: (barrier.wait(), exchange.reply())
-    assert run(chia, api, "from concurrent.futures import *\nprint(set(ThreadPoolExecutor(50).map(lambda _: fetch(API + '/v1/a')[0], range(50))))").out == "{200}\n"
+    assert (
+        run(
+            chia,
+            api,
+            "from concurrent.futures import *\nprint(set(ThreadPoolExecutor(50).map(lambda _: fetch(API + '/v1/a')[0], range(50))))",
+        ).out
+        == "{200}\n"
+    )
 
 
 def test_oversize_and_broken_bodies_are_visible_errors(chia, api):
@@ -227,7 +334,10 @@ print(fetch(API + "/v1/upload", "POST", pieces()), events.read())
 """
     result = run(each, api, source, rules=[api.rule(methods=["GET", "POST"], read_only=True)])
     assert result.out == "b'data: 0\\n'\n(200, 'heard first: True') b'\\ndata: 1\\n\\n'\n"
-    assert each.evidence()["exchanges"][1]["request_body"]["digest"] == "sha256:" + hashlib.sha256(b"heard first: True").hexdigest()
+    assert (
+        each.evidence()["exchanges"][1]["request_body"]["digest"]
+        == "sha256:" + hashlib.sha256(b"heard first: True").hexdigest()
+    )
 
 
 def test_large_bodies_arrive_whole_and_their_size_is_capped(each, api):
@@ -237,7 +347,10 @@ import os
 body = os.urandom(5 << 20)
 print(send(API + "/v1/a", "POST", body).read() == body * 4, fetch(API + "/v1/a", "POST", body * 2)[0], fetch(API + "/v1/a", "POST", iter([body, body]))[0])
 """
-    assert run(each, api, source, rules=[api.rule(methods=["POST"], read_only=True, max_request_bytes="6MiB")]).out == "True 403 413\n"
+    assert (
+        run(each, api, source, rules=[api.rule(methods=["POST"], read_only=True, max_request_bytes="6MiB")]).out
+        == "True 403 413\n"
+    )
     assert outcomes(each) == ["ok", "denied", "oversize"] and [seen.body is None for seen in api.seen] == [False, True]
 
 
@@ -277,8 +390,17 @@ def test_credentials_come_from_files_and_go_where_the_operator_says(chia, api):
     from_file = {"kind": "bearer_token_file", "path": "~/secrets/token"}
     basic = base64.b64encode(b"me:pa55word").decode()
     api.answer = lambda exchange: exchange.reply(str(exchange.headers).encode())
-    for settings, header, value in [({}, "authorization", "Bearer pa55word"), ({"header": "X-Key", "scheme": ""}, "x-key", "pa55word"), ({"username": "me"}, "authorization", f"Basic {basic}")]:
-        echoed = run(chia, api, "print(fetch(API + '/v1/a', headers={'X-Key': 'mine'}))", egress=with_credential(api, **from_file, **settings)).out
+    for settings, header, value in [
+        ({}, "authorization", "Bearer pa55word"),
+        ({"header": "X-Key", "scheme": ""}, "x-key", "pa55word"),
+        ({"username": "me"}, "authorization", f"Basic {basic}"),
+    ]:
+        echoed = run(
+            chia,
+            api,
+            "print(fetch(API + '/v1/a', headers={'X-Key': 'mine'}))",
+            egress=with_credential(api, **from_file, **settings),
+        ).out
         assert api.seen[-1].headers.get_all(header) == [value] and "pa55word" not in echoed and basic not in echoed
 
 
@@ -308,7 +430,12 @@ def test_a_missing_credential_is_found_before_launch(chia, api, credential, caus
 
 
 def test_a_credential_file_cannot_enter_in_a_package_or_an_input(chia, api):
-    program(chia, api, "", egress=with_credential(api, kind="bearer_token_file", path=str(chia.write("data/token", "secret"))))
+    program(
+        chia,
+        api,
+        "",
+        egress=with_credential(api, kind="bearer_token_file", path=str(chia.write("data/token", "secret"))),
+    )
     assert "holds a credential" in chia("run", "package", "--input", "data=data", code=125).err
     assert "holds a credential" in chia("exec", "--file", "data", "--", "true", code=125).err
 
@@ -327,8 +454,18 @@ def test_the_operators_proxy_is_used_and_an_ambient_one_is_not(chia, api):
         run(chia, api, "fetch(API + '/v1/direct')")
         assert not proxy.seen
         egress = api.egress(allowed_hosts=["api.test.invalid"], proxy={"url": proxy.url, "credential": "login"})
-        egress["credentials"] = {"login": {"kind": "env", "variable": "TEST_TOKEN", "username": "me", "hosts": [proxy.host]}}
+        egress["credentials"] = {
+            "login": {"kind": "env", "variable": "TEST_TOKEN", "username": "me", "hosts": [proxy.host]}
+        }
         rules = [api.rule(host="api.test.invalid", port=443)]
-        assert run(chia, api, "print(fetch('https://api.test.invalid/v1/proxied'))", rules=rules, egress=egress).out == "(200, 'ok')\n"
-    assert [(seen.method, seen.path, seen.headers["proxy-authorization"][:6]) for seen in proxy.seen] == [("CONNECT", "api.test.invalid:443", "Basic ")]
-    assert [(seen.path, seen.headers["proxy-authorization"]) for seen in api.seen] == [("/v1/direct", None), ("/v1/proxied", None)]
+        assert (
+            run(chia, api, "print(fetch('https://api.test.invalid/v1/proxied'))", rules=rules, egress=egress).out
+            == "(200, 'ok')\n"
+        )
+    assert [(seen.method, seen.path, seen.headers["proxy-authorization"][:6]) for seen in proxy.seen] == [
+        ("CONNECT", "api.test.invalid:443", "Basic ")
+    ]
+    assert [(seen.path, seen.headers["proxy-authorization"]) for seen in api.seen] == [
+        ("/v1/direct", None),
+        ("/v1/proxied", None),
+    ]

@@ -3,12 +3,13 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from support import lab
 from support.chia import children_of, processes_with, wait_for
 
-HOLD = "; import time; time.sleep(30 * %d)" % lab.SLOWNESS
+HOLD = f"; import time; time.sleep({30 * lab.SLOWNESS})"
 
 
 def ended(chia):
@@ -31,7 +32,9 @@ def start_family(chia, script="", **options):
     return process
 
 
-@pytest.mark.parametrize(("script", "status", "code"), [("true", "succeeded", 0), ("exit 7", "failed", 7), ("kill -SEGV $$", "failed", 139)])
+@pytest.mark.parametrize(
+    ("script", "status", "code"), [("true", "succeeded", 0), ("exit 7", "failed", 7), ("kill -SEGV $$", "failed", 139)]
+)
 def test_the_programs_own_end(each, script, status, code):
     # The background child holds stdout open.
     each.sh(f"sh -c 'sleep 600; : {marker(each)}' & {script}", code=code)
@@ -39,7 +42,9 @@ def test_the_programs_own_end(each, script, status, code):
 
 
 def test_time(each):
-    result = each.sh(f"trap '' TERM; echo kept >/out/partial; sleep 600; : {marker(each)}", "--limit", "time=1s", code=124)
+    result = each.sh(
+        f"trap '' TERM; echo kept >/out/partial; sleep 600; : {marker(each)}", "--limit", "time=1s", code=124
+    )
     assert ended(each) == ("resource_limited", 124, "time") and "limits.time" in result.err
     assert [output["path"] for output in each.evidence()["outputs"]] == ["partial"]
 
@@ -80,7 +85,12 @@ def test_scratch(each):
     each.sh("head -c 7000000 /dev/zero >/tmp/a", "--limit", "scratch=8MB")
     each.sh("head -c 20000000 /dev/zero >/tmp/a", "--limit", "scratch=8MB", code=137)
     assert ended(each) == ("resource_limited", 137, "scratch")
-    each.sh("for folder in /tmp /dev/shm /workspace; do head -c 3000000 /dev/zero >$folder/a; done", "--limit", "scratch=8MB", code=137)
+    each.sh(
+        "for folder in /tmp /dev/shm /workspace; do head -c 3000000 /dev/zero >$folder/a; done",
+        "--limit",
+        "scratch=8MB",
+        code=137,
+    )
 
 
 @pytest.mark.parametrize("script", ["yes", "head -c 2000000 /dev/zero >/out/big", "truncate -s 1T /out/sparse"])
@@ -94,7 +104,10 @@ def test_cpus(each):
 
 
 def test_endless_denials(chia):
-    chia.python("import http.client as h\nc = h.HTTPConnection('blocked.example')\nwhile True: c.request('GET', '/'); c.getresponse().read()", code=137)
+    chia.python(
+        "import http.client as h\nc = h.HTTPConnection('blocked.example')\nwhile True: c.request('GET', '/'); c.getresponse().read()",
+        code=137,
+    )
     assert 10_000 < chia.evidence()["denied"] < 10_100
 
 
@@ -142,7 +155,11 @@ def test_a_dead_worker(each):
     elif each.launcher.executor == "native":
         os.kill(children_of(children_of(process.pid)[0])[0], signal.SIGKILL)
     else:
-        in_unit = [pid for pid in processes_with("openchia-worker\0service") if evidence["run"] in open(f"/proc/{pid}/cgroup").read()]
+        in_unit = [
+            pid
+            for pid in processes_with("openchia-worker\0service")
+            if evidence["run"] in Path(f"/proc/{pid}/cgroup").read_text()
+        ]
         os.kill(min(in_unit), signal.SIGKILL)
     assert "without its end frame" in each.finish(process, 125).err
     assert ended(each) == ("interrupted", 125, None)

@@ -9,7 +9,10 @@ from support import lab
 
 def test_each_way_to_install(chia):
     # Unoptimized, and one after another in one target folder, so that dependencies are not built again.
-    env = os.environ | {"PROFILE": "dev", "CARGO_TARGET_DIR": os.environ.get("CARGO_TARGET_DIR", str(lab.ROOT / "target"))}
+    env = os.environ | {
+        "PROFILE": "dev",
+        "CARGO_TARGET_DIR": os.environ.get("CARGO_TARGET_DIR", str(lab.ROOT / "target")),
+    }
 
     def shell(*words, cwd=chia.folder):
         done = subprocess.run(words, env=env, cwd=cwd, capture_output=True, text=True)
@@ -27,6 +30,11 @@ def test_each_way_to_install(chia):
     shell(*install, "by-git", "--git", lab.ROOT.as_uri(), "openchia")
 
     shutil.copytree(unpacked / "examples/hello", chia.folder / "hello")
-    for chia.executable in [chia.folder / "by-path/bin/openchia", chia.folder / "by-git/bin/openchia", unpacked / "openchia"]:
+    for executable in [
+        chia.folder / "by-path/bin/openchia",
+        chia.folder / "by-git/bin/openchia",
+        unpacked / "openchia",
+    ]:
+        chia.executable = executable
         assert "Hello from a sandbox" in chia("run", "hello").out
     assert os.listdir(chia.folder / "by-git/bin") == ["openchia"]

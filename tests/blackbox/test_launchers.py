@@ -9,6 +9,7 @@ import socket
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from support import lab
@@ -24,18 +25,27 @@ def running(chia, *flags):
 def systemctl(chia, *words):
     user = chia.launcher.user
     identity = {"user": user.pw_uid, "group": user.pw_gid} if user else {}
-    return subprocess.run(["systemctl", "--user", *words], env=chia.env, capture_output=True, text=True, **identity).stdout
+    return subprocess.run(
+        ["systemctl", "--user", *words], env=chia.env, capture_output=True, text=True, **identity
+    ).stdout
 
 
 def test_the_unit_has_its_ceilings_and_is_collected(make_chia):
     chia = make_chia("systemd")
-    process, evidence = running(chia, "--limit=memory=256MiB", "--limit=processes=50", "--limit=cpus=1", "--limit=time=2m")
+    process, evidence = running(
+        chia, "--limit=memory=256MiB", "--limit=processes=50", "--limit=cpus=1", "--limit=time=2m"
+    )
     unit = evidence["protections"]["systemd_unit"]["value"]
     expected = ["MemoryMax=268435456", "MemorySwapMax=0", "TasksMax=52", "CPUQuotaPerSecUSec=1s", "RuntimeMaxUSec=3min"]
     assert set(expected) <= set(systemctl(chia, "show", unit).splitlines())
-    assert {evidence["protections"][f"systemd_{name}"]["value"] for name in ["private_network", "strict_system", "no_new_privileges"]} == {"applied"}
+    assert {
+        evidence["protections"][f"systemd_{name}"]["value"]
+        for name in ["private_network", "strict_system", "no_new_privileges"]
+    } == {"applied"}
     # The evidence follows the kernel, not what the manager accepted.
-    assert (evidence["enforcement"]["memory"] == "kernel") == (evidence["protections"]["cgroup_memory.max"]["value"] == "268435456")
+    assert (evidence["enforcement"]["memory"] == "kernel") == (
+        evidence["protections"]["cgroup_memory.max"]["value"] == "268435456"
+    )
     process.kill()
     wait_for(lambda: unit not in systemctl(chia, "list-units", "--all", "--plain"), "the unit to be collected")
 
@@ -79,7 +89,12 @@ def test_the_container_is_what_the_docs_say(engine):
     process, evidence = running(engine, "--limit=memory=256MiB", "--limit=cpus=1")
     (shown,) = json.loads(engine.engine("inspect", *engine.containers(evidence["run"])))
     host = shown["HostConfig"]
-    assert (host["NetworkMode"], host["ReadonlyRootfs"], host["LogConfig"]["Type"], shown["Config"]["User"]) == ("none", True, "none", "65534:65534")
+    assert (host["NetworkMode"], host["ReadonlyRootfs"], host["LogConfig"]["Type"], shown["Config"]["User"]) == (
+        "none",
+        True,
+        "none",
+        "65534:65534",
+    )
     assert (host["Memory"], host["PidsLimit"], host["CpuQuota"]) == (256 << 20, 513, 100_000)
     assert {(mount["Type"], mount["RW"]) for mount in shown["Mounts"]} == {("volume", False)}
     assert engine.env["DOCKER_HOST"] in evidence["protections"]["engine"]["value"]
@@ -122,7 +137,11 @@ def registry(engine):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"localhost:{free.getsockname()[1]}"
     passwords = engine.write("passwords", subprocess.check_output(["htpasswd", "-nbB", "me", "secret"]))
-    settings = {"version": "0.1", "storage": {"inmemory": {}}, "http": {"addr": address.replace("localhost", "127.0.0.1")}}
+    settings = {
+        "version": "0.1",
+        "storage": {"inmemory": {}},
+        "http": {"addr": address.replace("localhost", "127.0.0.1")},
+    }
     settings["auth"] = {"htpasswd": {"realm": "test", "path": str(passwords)}}
     serve = ["docker-registry", "serve", engine.write("registry.yml", json.dumps(settings))]
     with subprocess.Popen(serve, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
@@ -133,7 +152,9 @@ def registry(engine):
 
 def test_a_missing_image_is_pulled_with_the_users_login_from_allowed_registries_only(engine, registry):
     image = f"{registry}/team/tool:1"
-    login = engine.write("login/config.json", json.dumps({"auths": {registry: {"auth": base64.b64encode(b"me:secret").decode()}}}))
+    login = engine.write(
+        "login/config.json", json.dumps({"auths": {registry: {"auth": base64.b64encode(b"me:secret").decode()}}})
+    )
     engine.engine("import", "-c", f"ENV UNIQUE={registry}", lab.STATE / "images/musl.tar", image)
     engine.engine("push", image, env=os.environ | {"DOCKER_CONFIG": str(login.parent)})
     engine.engine("rmi", image)
@@ -195,9 +216,13 @@ def test_a_large_input_is_streamed_and_sent_once(engine):
     os.truncate(engine.write("large", b""), size)
     for expected in [range(size, 2 * size), range(100_000)]:
         relay.sent = 0
-        process = engine.start("exec", "--input", "large=large", "--", "sh", "-c", "wc -c </inputs/large; read _", stdin=subprocess.PIPE)
+        process = engine.start(
+            "exec", "--input", "large=large", "--", "sh", "-c", "wc -c </inputs/large; read _", stdin=subprocess.PIPE
+        )
         assert int(process.stdout.readline()) == size
-        peak = next(line for line in open(f"/proc/{process.pid}/status") if line.startswith("VmHWM"))
+        peak = next(
+            line for line in Path(f"/proc/{process.pid}/status").read_text().splitlines() if line.startswith("VmHWM")
+        )
         engine.finish(process, stdin=b"\n")
         assert relay.sent in expected and int(peak.split()[1]) < 64 << 10
 
@@ -213,7 +238,9 @@ def test_a_volume_that_was_removed_is_filled_again(engine):
 
 def test_an_engine_that_dies_gives_a_clear_error_and_sealed_evidence(engine):
     relay = Relay(engine, engine.folder / "relay.sock")
-    process = engine.start("exec", "--", "sh", "-c", f"echo up; sleep 600; : {engine.folder.name}", env={"DOCKER_HOST": relay.address})
+    process = engine.start(
+        "exec", "--", "sh", "-c", f"echo up; sleep 600; : {engine.folder.name}", env={"DOCKER_HOST": relay.address}
+    )
     process.stdout.readline()
     relay.die()
     assert "stopped answering" in engine.finish(process, 125).err
@@ -225,13 +252,26 @@ def test_an_engine_that_dies_gives_a_clear_error_and_sealed_evidence(engine):
     assert not engine.containers(evidence["run"])
 
 
-@pytest.mark.parametrize("place", ["context", ".docker/run/docker.sock", ".orbstack/run/docker.sock", ".colima/default/docker.sock", ".rd/docker.sock", "tmp/podman/podman-machine-default-api.sock"])
+@pytest.mark.parametrize(
+    "place",
+    [
+        "context",
+        ".docker/run/docker.sock",
+        ".orbstack/run/docker.sock",
+        ".colima/default/docker.sock",
+        ".rd/docker.sock",
+        "tmp/podman/podman-machine-default-api.sock",
+    ],
+)
 def test_each_desktops_socket_is_found(make_chia, place):
     chia = make_chia("docker")
     relay = Relay(chia, chia.folder / place)
     if place == "context":
         chia.write(".docker/config.json", json.dumps({"currentContext": "work"}))
-        chia.write(f".docker/contexts/meta/{hashlib.sha256(b'work').hexdigest()}/meta.json", json.dumps({"Endpoints": {"docker": {"Host": relay.address}}}))
+        chia.write(
+            f".docker/contexts/meta/{hashlib.sha256(b'work').hexdigest()}/meta.json",
+            json.dumps({"Endpoints": {"docker": {"Host": relay.address}}}),
+        )
     chia("exec", "--", "true", env={"DOCKER_HOST": "", "TMPDIR": str(chia.folder / "tmp")})
     assert chia.evidence()["protections"]["engine"]["value"].endswith(relay.address)
 
@@ -273,13 +313,18 @@ def test_the_engine_builds_the_worker_from_source_once(make_chia):
 
 def test_doctor(make_chia, api, token):
     chia = make_chia("docker")
-    credentials = {"absent": {"kind": "env", "variable": "ABSENT", "hosts": ["a.example"]}, **api.egress()["credentials"]}
+    credentials = {
+        "absent": {"kind": "env", "variable": "ABSENT", "hosts": ["a.example"]},
+        **api.egress()["credentials"],
+    }
     chia.config(egress=api.egress(credentials=credentials))
     chia.env["XDG_RUNTIME_DIR"] = str(chia.folder)
     report = chia.json("doctor")
     checks = {check["name"]: check for check in report["checks"]}
     assert report["can_run"] and all(check["fix"] for check in checks.values() if check["status"] == "problem")
-    assert [checks[name]["status"] for name in ["native", "container", "credential token", "credential absent", "store"]] == ["ok", "ok", "ok", "problem", "ok"]
+    assert [
+        checks[name]["status"] for name in ["native", "container", "credential token", "credential absent", "store"]
+    ] == ["ok", "ok", "ok", "problem", "ok"]
     assert "Landlock ABI" in checks["native"]["detail"] and lab.IMAGE in checks["container"]["detail"]
     assert token not in chia("doctor").out and chia.json("runs") == []
     chia.config(min_landlock_abi=999)
@@ -287,4 +332,6 @@ def test_doctor(make_chia, api, token):
 
 
 def test_completions_and_the_manual(chia):
-    assert "approve" in chia("man").out and all("approve" in chia("completions", shell).out for shell in ["bash", "zsh", "fish"])
+    assert "approve" in chia("man").out and all(
+        "approve" in chia("completions", shell).out for shell in ["bash", "zsh", "fish"]
+    )

@@ -23,15 +23,26 @@ def calls(chia, *requests, **slot):
 
 def test_a_call_is_served_metered_and_recorded(each, model, token):
     configure(each, model)
-    requests = [{"path": path, "stream": stream, "headers": {"x-api-key": "mine", "OpenAI-Organization": "mine"}} for path in APIS for stream in [False, True]]
+    requests = [
+        {"path": path, "stream": stream, "headers": {"x-api-key": "mine", "OpenAI-Organization": "mine"}}
+        for path in APIS
+        for stream in [False, True]
+    ]
     answers = calls(each, *requests)
     assert all(status == 200 and "hello" in body for status, body in answers)
-    assert {(seen.json["model"], seen.headers["authorization"], "mine" in str(seen.headers)) for seen in model.seen} == {("real-model", f"Bearer {token}", False)}
+    assert {
+        (seen.json["model"], seen.headers["authorization"], "mine" in str(seen.headers)) for seen in model.seen
+    } == {("real-model", f"Bearer {token}", False)}
     evidence = each.evidence()
     assert evidence["spend"] == {"writer": {"calls": 6, "tokens": 720, "usd": "0.00234", "reserved_tokens": 0}}
     for exchange in evidence["exchanges"]:
         (attempt,), (settled,) = exchange["attempts"], exchange["settlements"]
-        assert (exchange["kind"], exchange["rule"], attempt["model_asked"], settled["model_served"]) == ("model", "writer", "writer", "served-model")
+        assert (exchange["kind"], exchange["rule"], attempt["model_asked"], settled["model_served"]) == (
+            "model",
+            "writer",
+            "writer",
+            "served-model",
+        )
         assert (settled["basis"], settled["charged"]["usd"]) == ("reported", provider.TURN_USD)
     assert token.encode() not in each.stored_bytes()
 
@@ -44,7 +55,12 @@ def test_the_usage_chunk_reaches_only_a_client_that_asked_for_it(chia, model):
 
 
 def test_cache_writes_have_their_own_prices(chia, model):
-    usage = {"input_tokens": 0, "output_tokens": 0, "cache_creation_input_tokens": 300, "cache_creation": {"ephemeral_1h_input_tokens": 100}}
+    usage = {
+        "input_tokens": 0,
+        "output_tokens": 0,
+        "cache_creation_input_tokens": 300,
+        "cache_creation": {"ephemeral_1h_input_tokens": 100},
+    }
     model.answer = lambda exchange: exchange.reply({"usage": usage})
     configure(chia, model)
     calls(chia, {"path": "messages"})
@@ -54,7 +70,9 @@ def test_cache_writes_have_their_own_prices(chia, model):
 
 def test_embeddings_are_metered_and_counting_tokens_is_free(chia, model):
     configure(chia, model)
-    answers = calls(chia, {"path": "messages/count_tokens"}, {"path": "embeddings"}, {"path": "embeddings"}, max_calls=1)
+    answers = calls(
+        chia, {"path": "messages/count_tokens"}, {"path": "embeddings"}, {"path": "embeddings"}, max_calls=1
+    )
     assert [status for status, _ in answers] == [200, 200, 403] and "max_tokens" not in model.seen[0].json
     assert chia.evidence()["spend"]["writer"] == {"calls": 1, "tokens": 7, "usd": "0.000014", "reserved_tokens": 0}
 
@@ -75,18 +93,49 @@ REFUSED = [
     ("file_id", {"messages": user({"type": "file", "file": {"file_id": "file-1"}})}),
     ("web_search", {"tools": [{"type": "function", "Type": "web_search"}]}),
     ("web_search", {"path": "responses", "tools": [{"type": "web_search"}]}),
-    ("mcp", {"path": "responses", "input": [{"type": "additional_tools", "tools": [{"type": "namespace", "tools": [{"type": "mcp"}]}]}]}),
+    (
+        "mcp",
+        {
+            "path": "responses",
+            "input": [{"type": "additional_tools", "tools": [{"type": "namespace", "tools": [{"type": "mcp"}]}]}],
+        },
+    ),
     ("code_interpreter", {"path": "responses", "tools": [{"type": "code_interpreter"}]}),
     ("hosted_shell", {"path": "responses", "tools": [{"type": "shell", "environment": {"type": "container_auto"}}]}),
     ("previous_response_id", {"path": "responses", "previous_response_id": "resp_1"}),
     ("conversation", {"path": "responses", "conversation": "conv_1"}),
     ("item_reference", {"path": "responses", "input": [{"id": "msg_1"}]}),
-    ("remote_urls", {"path": "responses", "input": [{"type": "function_call_output", "output": [{"type": "input_file", "file_url": REMOTE}]}]}),
+    (
+        "remote_urls",
+        {
+            "path": "responses",
+            "input": [{"type": "function_call_output", "output": [{"type": "input_file", "file_url": REMOTE}]}],
+        },
+    ),
     ("mcp_servers", {"path": "messages", "mcp_servers": [{"url": REMOTE}]}),
     ("fallbacks", {"path": "messages", "fallbacks": [{"model": "other"}]}),
     ("web_fetch_20250910", {"path": "messages", "tools": [{"type": "web_fetch_20250910", "name": "web_fetch"}]}),
-    ("code_execution_20250825", {"path": "messages", "messages": user({"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"type": "code_execution_20250825"}}})}),
-    ("remote_urls", {"path": "messages", "messages": user({"type": "tool_result", "content": [{"type": "image", "source": {"type": "url", "url": REMOTE}}]})}),
+    (
+        "code_execution_20250825",
+        {
+            "path": "messages",
+            "messages": user(
+                {
+                    "type": "tool_addition",
+                    "tool": {"type": "tool_definition", "definition": {"type": "code_execution_20250825"}},
+                }
+            ),
+        },
+    ),
+    (
+        "remote_urls",
+        {
+            "path": "messages",
+            "messages": user(
+                {"type": "tool_result", "content": [{"type": "image", "source": {"type": "url", "url": REMOTE}}]}
+            ),
+        },
+    ),
 ]
 
 
@@ -103,14 +152,37 @@ def test_the_gate_refuses_by_name_unless_the_route_admits(chia, model):
 
 
 def test_the_gate_passes_what_stays_inline_unchanged(chia, model):
-    schema = {"type": "object", "properties": {"url": {"type": "string"}, "b": {"type": "array"}, "a": {"enum": [0.1, 2**63]}}}
-    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}, "cache_control": {"type": "ephemeral"}}
+    schema = {
+        "type": "object",
+        "properties": {"url": {"type": "string"}, "b": {"type": "array"}, "a": {"enum": [0.1, 2**63]}},
+    }
+    picture = {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"},
+        "cache_control": {"type": "ephemeral"},
+    }
     used = {"type": "tool_use", "id": "1", "name": "get", "input": {"url": REMOTE, "type": "anything"}}
     requests = [
-        {"tools": [{"type": "function", "function": {"name": "get", "parameters": schema}}], "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
-        {"messages": user({"type": "text", "text": REMOTE}, {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}})},
-        {"path": "responses", "text": {"format": {"type": "json_schema", "schema": schema}}, "input": [{"type": "reasoning", "id": "r", "summary": [], "encrypted_content": "x"}]},
-        {"path": "messages", "tools": [{"name": "get", "input_schema": schema}, {"type": "bash_20250124", "name": "bash"}], "thinking": {"type": "adaptive"}},
+        {
+            "tools": [{"type": "function", "function": {"name": "get", "parameters": schema}}],
+            "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+        },
+        {
+            "messages": user(
+                {"type": "text", "text": REMOTE},
+                {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}},
+            )
+        },
+        {
+            "path": "responses",
+            "text": {"format": {"type": "json_schema", "schema": schema}},
+            "input": [{"type": "reasoning", "id": "r", "summary": [], "encrypted_content": "x"}],
+        },
+        {
+            "path": "messages",
+            "tools": [{"name": "get", "input_schema": schema}, {"type": "bash_20250124", "name": "bash"}],
+            "thinking": {"type": "adaptive"},
+        },
         {"path": "messages", "messages": user(picture, used, {"type": "thinking", "thinking": "x", "signature": "y"})},
     ]
     configure(chia, model)
@@ -125,13 +197,22 @@ def test_duplicate_keys_mean_one_thing_and_unknown_betas_are_dropped(chia, model
     betas = {"anthropic-beta": "interleaved-thinking-2025-05-14, mcp-client-2025-11-20"}
     run(chia, f"fetch('http://127.0.0.1/v1/messages?beta=true', 'POST', {body!r}, {betas!r})")
     (seen,) = model.seen
-    assert b"web_search" not in seen.body and (seen.path, seen.headers["anthropic-beta"]) == ("/v1/messages?beta=true", "interleaved-thinking-2025-05-14")
+    assert b"web_search" not in seen.body and (seen.path, seen.headers["anthropic-beta"]) == (
+        "/v1/messages?beta=true",
+        "interleaved-thinking-2025-05-14",
+    )
     assert chia.evidence()["exchanges"][0]["attempts"][0]["dropped_betas"] == ["mcp-client-2025-11-20"]
 
 
 def test_a_bad_request_is_refused_by_field_and_costs_nothing(chia, model):
     configure(chia, model)
-    bad = {"model": {"model": 5}, "messages": {"messages": "hi"}, "max_tokens": {"max_tokens": -1}, "stream": {"stream": "yes"}, "n": {"n": 10**9}}
+    bad = {
+        "model": {"model": 5},
+        "messages": {"messages": "hi"},
+        "max_tokens": {"max_tokens": -1},
+        "stream": {"stream": "yes"},
+        "n": {"n": 10**9},
+    }
     for field, (status, body) in zip(bad, calls(chia, *bad.values())):
         assert status == 400 and f"`{field}`" in body
     source = "url = 'http://127.0.0.1/v1/responses'\nprint([fetch(url, 'POST', body)[0] for body in ['{', '[]', '{\"a\":' + '[' * 9999, ' ' * (33 << 20)]], call()[0])"
@@ -140,18 +221,32 @@ def test_a_bad_request_is_refused_by_field_and_costs_nothing(chia, model):
 
 def test_aliases_usual_hosts_and_the_list_of_models(chia, model):
     configure(chia, model)
-    requests = [{"model": "gpt-5", "origin": "https://api.openai.com"}, {"path": "messages", "origin": "https://api.anthropic.com"}, {"model": "o3"}]
+    requests = [
+        {"model": "gpt-5", "origin": "https://api.openai.com"},
+        {"path": "messages", "origin": "https://api.anthropic.com"},
+        {"model": "o3"},
+    ]
     requests.append({"origin": "https://api.openai.com", "web_search_options": {}})
     assert [status for status, _ in calls(chia, *requests, aliases=["gpt-*"])] == [200, 200, 403, 403]
-    assert [exchange["attempts"][0]["model_asked"] for exchange in chia.evidence()["exchanges"][:2]] == ["gpt-5", "writer"]
-    listed = run(chia, "print(*[[model['id'] for model in json.loads(fetch(origin + '/v1/models')[1])['data']] for origin in ['http://127.0.0.1', 'https://api.openai.com']])")
+    assert [exchange["attempts"][0]["model_asked"] for exchange in chia.evidence()["exchanges"][:2]] == [
+        "gpt-5",
+        "writer",
+    ]
+    listed = run(
+        chia,
+        "print(*[[model['id'] for model in json.loads(fetch(origin + '/v1/models')[1])['data']] for origin in ['http://127.0.0.1', 'https://api.openai.com']])",
+    )
     assert listed.out == "['writer'] ['writer']\n" and len(model.seen) == 2
 
 
 def test_there_is_no_translation_between_apis(chia, model):
     configure(chia, model, routes={"writer": route(model, api_mode="chat_completions")})
     ((status, body),) = calls(chia, {"path": "messages"})
-    assert status == 403 and "called through anthropic_messages, but its route speaks chat_completions" in body and not model.seen
+    assert (
+        status == 403
+        and "called through anthropic_messages, but its route speaks chat_completions" in body
+        and not model.seen
+    )
 
 
 def test_a_missing_route_is_found_before_launch(chia):
@@ -169,7 +264,11 @@ def test_azures_header_and_query(chia, model, token):
     configure(chia, model, routes={"writer": azure}, credential={"header": "api-key", "scheme": ""})
     calls(chia, {})
     (seen,) = model.seen
-    assert (seen.path, seen.headers["api-key"], seen.headers["authorization"]) == ("/openai/deployments/mine/chat/completions?api-version=2024-10-21", token, None)
+    assert (seen.path, seen.headers["api-key"], seen.headers["authorization"]) == (
+        "/openai/deployments/mine/chat/completions?api-version=2024-10-21",
+        token,
+        None,
+    )
 
 
 def test_plain_http_goes_only_to_private_hosts(chia, model):
@@ -178,16 +277,27 @@ def test_plain_http_goes_only_to_private_hosts(chia, model):
 
 
 def test_a_providers_error_passes_in_its_own_shape_and_costs_nothing(chia, model, token):
-    model.answer = lambda exchange: exchange.reply({"error": {"message": f"bad key {token}"}}, 429, {"retry-after": "7"})
+    model.answer = lambda exchange: exchange.reply(
+        {"error": {"message": f"bad key {token}"}}, 429, {"retry-after": "7"}
+    )
     configure(chia, model)
-    result = run(chia, "r = send('http://127.0.0.1/v1/responses', 'POST', '{\"model\": \"writer\"}'); print(r.status, r.headers['retry-after'], json.load(r)['error']['message'])")
+    result = run(
+        chia,
+        "r = send('http://127.0.0.1/v1/responses', 'POST', '{\"model\": \"writer\"}'); print(r.status, r.headers['retry-after'], json.load(r)['error']['message'])",
+    )
     assert result.out == f"429 7 bad key {'*' * len(token)}\n" and chia.evidence()["spend"]["writer"]["tokens"] == 0
 
 
 @pytest.mark.parametrize("fault", ["down", 429, 500])
 def test_fallbacks_are_tried_in_order_and_recorded(chia, model, fault):
-    with Server(answer=lambda exchange: exchange.reply({}, fault, {"retry-after": "60"} if fault == 429 else {})) as first:
-        routes = {"writer": route(first, fallbacks=["other_api", "spare"]), "other_api": route(first, api_mode="responses"), "spare": route(model, model="spare-model")}
+    with Server(
+        answer=lambda exchange: exchange.reply({}, fault, {"retry-after": "60"} if fault == 429 else {})
+    ) as first:
+        routes = {
+            "writer": route(first, fallbacks=["other_api", "spare"]),
+            "other_api": route(first, api_mode="responses"),
+            "spare": route(model, model="spare-model"),
+        }
         configure(chia, first, model, routes=routes)
         if fault == "down":
             first.__exit__()
@@ -199,25 +309,41 @@ def test_fallbacks_are_tried_in_order_and_recorded(chia, model, fault):
 
 FAULTS = {
     "stalls": lambda exchange: time.sleep(3),
-    "stalls midway": lambda exchange: exchange.stream((time.sleep(3 * index) or piece for index, piece in enumerate(provider.content(exchange))), provider.EVENT_STREAM),
-    "disconnects": lambda exchange: exchange.stream(provider.content(exchange)[:1], provider.EVENT_STREAM, complete=False),
+    "stalls midway": lambda exchange: exchange.stream(
+        (time.sleep(3 * index) or piece for index, piece in enumerate(provider.content(exchange))),
+        provider.EVENT_STREAM,
+    ),
+    "disconnects": lambda exchange: exchange.stream(
+        provider.content(exchange)[:1], provider.EVENT_STREAM, complete=False
+    ),
     "ends early": lambda exchange: exchange.stream(provider.content(exchange)[:1], provider.EVENT_STREAM),
-    "sends a broken event": lambda exchange: exchange.stream([provider.content(exchange)[0], b"data: {broken\n\n"], provider.EVENT_STREAM),
+    "sends a broken event": lambda exchange: exchange.stream(
+        [provider.content(exchange)[0], b"data: {broken\n\n"], provider.EVENT_STREAM
+    ),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_provider_gives_a_visible_error_and_keeps_the_reservation(chia, model, fault):
-    model.answer = lambda exchange: FAULTS[fault](exchange) if exchange.seen.json.get("stream") else provider.answer(exchange)
+    model.answer = lambda exchange: (
+        FAULTS[fault](exchange) if exchange.seen.json.get("stream") else provider.answer(exchange)
+    )
     # A fallback is tried only before the first byte.
     fallbacks = [] if fault == "stalls" else ["spare"]
     configure(chia, model, routes={"writer": route(model, timeout="1s", fallbacks=fallbacks), "spare": route(model)})
     source = "try:\n    print(call('messages', stream=True, max_tokens=500)[0])\nexcept Exception as error:\n    print(type(error).__name__)\nprint(call()[0])"
     result = run(chia, source)
-    assert result.out == ("504" if fault == "stalls" else "IncompleteRead") + "\n200\n" and "a reservation, not reported usage" in result.err
+    assert (
+        result.out == ("504" if fault == "stalls" else "IncompleteRead") + "\n200\n"
+        and "a reservation, not reported usage" in result.err
+    )
     broken = chia.evidence()["exchanges"][0]
     (attempt,), (settled,) = broken["attempts"], broken["settlements"]
-    assert (broken["outcome"], settled["basis"], settled["charged"]) == ("transport_error", "reservation", attempt["reserved"])
+    assert (broken["outcome"], settled["basis"], settled["charged"]) == (
+        "transport_error",
+        "reservation",
+        attempt["reserved"],
+    )
 
 
 def test_events_may_be_split_anywhere_and_end_in_crlf(chia, model):

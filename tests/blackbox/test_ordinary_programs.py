@@ -133,7 +133,10 @@ def test_a_venv_is_exposed_alone(chia):
     subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", chia.folder / "project/venv"], check=True)
     secret = chia.write("project/.env", "private")
     source = f"import os, sys; print(sys.prefix, os.path.exists({str(secret)!r}))"
-    assert chia.python(source, env={"PATH": f"{chia.folder}/project/venv/bin"}).out == f"{chia.folder}/project/venv False\n"
+    assert (
+        chia.python(source, env={"PATH": f"{chia.folder}/project/venv/bin"}).out
+        == f"{chia.folder}/project/venv False\n"
+    )
 
 
 @pytest.mark.parametrize(

@@ -26,14 +26,28 @@ def test_the_id_covers_paths_contents_and_executable_bits_and_nothing_else(chia)
     chia.write("elsewhere/.gitignore", "tool\n")
     assert chia("build", "elsewhere/b", umask=0o077).out == first
     ids = {first}
-    for change in [lambda: tool.chmod(0o700), lambda: tool.write_text("two"), lambda: tool.rename(tool.with_name("other"))]:
+    for change in [
+        lambda: tool.chmod(0o700),
+        lambda: tool.write_text("two"),
+        lambda: tool.rename(tool.with_name("other")),
+    ]:
         change()
         ids.add(chia("build", "elsewhere/b").out)
     assert len(ids) == 4
 
 
 def test_ignore_files_apply_and_private_files_never_go_in(chia):
-    for name in ["kept", "sub/kept", "a.log", "sub/local", "drafts/x", ".git/config", ".env", "sub/.env.local", "sub/.ENV"]:
+    for name in [
+        "kept",
+        "sub/kept",
+        "a.log",
+        "sub/local",
+        "drafts/x",
+        ".git/config",
+        ".env",
+        "sub/.env.local",
+        "sub/.ENV",
+    ]:
         chia.write(f"p/{name}", "x")
     chia.write("p/openchia.yaml", MANIFEST)
     chia.write("p/.gitignore", b"\xef\xbb\xbf*.log\r\n!.env\r\n")
@@ -49,7 +63,12 @@ def test_links_that_leave_and_special_files_are_refused_by_name(chia, kind):
     (folder / "sub/root").symlink_to("..")
     (folder / "inside").symlink_to("sub/root/sub/file")
     assert "./inside" in chia("run", "p").out
-    targets = {"absolute": chia.write("outside", "x"), "upward": "../outside", "through another link": "sub/root/../outside", "loop": "odd"}
+    targets = {
+        "absolute": chia.write("outside", "x"),
+        "upward": "../outside",
+        "through another link": "sub/root/../outside",
+        "loop": "odd",
+    }
     if kind in targets:
         (folder / "odd").symlink_to(targets[kind])
     elif kind == "pipe":
@@ -102,9 +121,22 @@ def test_files_as_people_save_them_mean_the_same(chia):
         chia.write("p/openchia.yaml", content.encode())
         return chia.json("show", "p") | {"package": None}
 
-    clean = MANIFEST + RULE + "limits: {memory: 512MiB, time: 90s}\nenv: {LEVEL: '1', FLAG: 'true'}\nmodels: {writer: {}}\n"
-    typed = clean.replace("512MiB", "512 mib").replace("90s", "1m 30s").replace("[GET]", "get").replace("api.example", "API.Example")
-    assert shown("\ufeff" + typed.replace("'1'", "1").replace("'true'", "true").replace("{writer: {}}", "\n  writer:").replace("\n", "\r\n")) == shown(clean)
+    clean = (
+        MANIFEST + RULE + "limits: {memory: 512MiB, time: 90s}\nenv: {LEVEL: '1', FLAG: 'true'}\nmodels: {writer: {}}\n"
+    )
+    typed = (
+        clean.replace("512MiB", "512 mib")
+        .replace("90s", "1m 30s")
+        .replace("[GET]", "get")
+        .replace("api.example", "API.Example")
+    )
+    assert shown(
+        "\ufeff"
+        + typed.replace("'1'", "1")
+        .replace("'true'", "true")
+        .replace("{writer: {}}", "\n  writer:")
+        .replace("\n", "\r\n")
+    ) == shown(clean)
 
 
 def test_hostile_yaml_is_refused_quickly(chia):
@@ -211,13 +243,25 @@ def test_outputs_are_regular_files_and_a_copys_changes(each):
     each.package(command=["sh", "-c", script], workdir="copy", approve=False)
     assert "2 items stayed behind" in each("run", "package", "--out", "out/{run}").err
     out = each.folder / "out" / each.evidence()["run"]
-    assert files_in(out) == {"edited": "new\n", "both": "out\n", "workspace/both": "copy\n", "a/b/c": "deep\n", "%FF": "odd\n", "tool": "tool\n"}
+    assert files_in(out) == {
+        "edited": "new\n",
+        "both": "out\n",
+        "workspace/both": "copy\n",
+        "a/b/c": "deep\n",
+        "%FF": "odd\n",
+        "tool": "tool\n",
+    }
     assert os.access(out / "tool", os.X_OK) and (each.folder / "package/edited").read_text() == "old\n"
 
 
 def test_exec_starts_with_only_the_files_named(each):
     each.write("src/a.txt", "a"), each.write("b.txt", "b"), each.write("unnamed", "x")
-    assert each.sh("find . -type f | sort; echo c >c.txt", "--file", "src", "--file", each.folder / "b.txt", "--out", "out").out == "./b.txt\n./src/a.txt\n"
+    assert (
+        each.sh(
+            "find . -type f | sort; echo c >c.txt", "--file", "src", "--file", each.folder / "b.txt", "--out", "out"
+        ).out
+        == "./b.txt\n./src/a.txt\n"
+    )
     assert files_in(each.folder / "out") == {"c.txt": "c\n"} and each.sh("ls -A").out == ""
 
 
@@ -232,7 +276,9 @@ def test_out_never_overwrites_or_follows_a_link(chia):
     script = "cd /out; mkdir linked .git; for name in mine linked/new .git/config fresh; do echo theirs >$name; done"
     error = chia.sh(script, "--out", "out", code=125).err
     assert "2 more outputs" in error and "stay in the store" in error
-    assert files_in(chia.folder / "out") == {"mine": "precious", "fresh": "theirs\n"} and os.listdir(chia.folder / "elsewhere") == ["x"]
+    assert files_in(chia.folder / "out") == {"mine": "precious", "fresh": "theirs\n"} and os.listdir(
+        chia.folder / "elsewhere"
+    ) == ["x"]
     chia("outputs", "last", "--out", "again", code=None)
     assert (chia.folder / "again/mine").read_text() == "theirs\n" and chia.evidence()["status"] == "succeeded"
 
@@ -240,7 +286,10 @@ def test_out_never_overwrites_or_follows_a_link(chia):
 @pytest.mark.parametrize("template", ["python", "node", "shell"])
 def test_each_template_runs_as_written(chia, template):
     chia("init", "new agent", "--template", template)
-    assert "Hello from the sandbox" in chia("run", "new agent", "--out", "out").out and (chia.folder / "out/hello.txt").exists()
+    assert (
+        "Hello from the sandbox" in chia("run", "new agent", "--out", "out").out
+        and (chia.folder / "out/hello.txt").exists()
+    )
     assert "already has" in chia("init", "new agent", code=1).err
 
 
@@ -255,17 +304,30 @@ def test_init_config_names_variables_and_never_copies_them(chia):
     for names in [[], ["--provider", "openai,anthropic,openrouter,llama-cpp,lm-studio,vllm"]]:
         (chia.home / "config.yaml").unlink()
         del_key = {"ANTHROPIC_API_KEY": ""}
-        assert len(json.loads(chia("init", "--config", "--json", *names, env=del_key).out)["routes"]) == (8 if names else 0)
+        assert len(json.loads(chia("init", "--config", "--json", *names, env=del_key).out)["routes"]) == (
+            8 if names else 0
+        )
 
 
 def test_the_hello_example(each):
     shutil.copytree(lab.ROOT / "examples/hello", each.folder / "hello")
     result = each("run", "hello")
     assert "out of reach" in result.out and "openchia evidence" in result.out
-    assert [(exchange["host"], exchange["outcome"]) for exchange in each.evidence()["exchanges"]] == [("blocked.example", "denied")]
+    assert [(exchange["host"], exchange["outcome"]) for exchange in each.evidence()["exchanges"]] == [
+        ("blocked.example", "denied")
+    ]
 
 
 def test_the_tour(chia):
-    tour = subprocess.run(["python3", lab.ROOT / "examples/tour/tour.py"], env=chia.env | {"OPENCHIA": str(chia.executable)}, capture_output=True, text=True)
+    tour = subprocess.run(
+        ["python3", lab.ROOT / "examples/tour/tour.py"],
+        env=chia.env | {"OPENCHIA": str(chia.executable)},
+        capture_output=True,
+        text=True,
+    )
     assert tour.returncode == 0, tour.stderr
-    assert f'"snow", "you_sent": "Bearer {"*" * 32}"' in tour.stdout and "/admin -> 403" in tour.stdout and "verified" in tour.stdout
+    assert (
+        f'"snow", "you_sent": "Bearer {"*" * 32}"' in tour.stdout
+        and "/admin -> 403" in tour.stdout
+        and "verified" in tour.stdout
+    )

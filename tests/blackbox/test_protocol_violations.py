@@ -74,7 +74,9 @@ VIOLATIONS = {
 def scripted(chia, passed, then, linger=30):
     chia("exec", "--", "true")
     worker = next((chia.home / "cache/workers").glob("*/openchia-worker"))
-    chia.write("script.json", json.dumps({"worker": str(worker), "passed": passed, "then": then.hex(), "linger": linger}))
+    chia.write(
+        "script.json", json.dumps({"worker": str(worker), "passed": passed, "then": then.hex(), "linger": linger})
+    )
     chia.config(worker=chia.write("scripted_worker.py", (PROGRAMS / "scripted_worker.py").read_bytes(), 0o755))
 
 
@@ -103,5 +105,8 @@ def test_a_clean_exit_without_the_end_frame_is_no_success(chia):
 def test_a_worker_that_only_claims_to_be_confined_fails_inspection(chia):
     ready = message(CONTROL, 2, 9, text("7.0"), text("x86_64"), text("NoNewPrivs:\t1\nSeccomp:\t2"), 0, 0)
     scripted(chia, 0, message(CONTROL, 0, 1) + ready)
-    chia.write("script.json", (chia.folder / "script.json").read_text().replace('"worker": "', '"worker": "/bin/true", "was": "'))
+    chia.write(
+        "script.json",
+        (chia.folder / "script.json").read_text().replace('"worker": "', '"worker": "/bin/true", "was": "'),
+    )
     assert "a protection is not in force: `namespaces`" in chia("exec", "--", "true", code=125).err

@@ -24,10 +24,14 @@ def test_a_replay_needs_no_network_credential_or_approval_and_says_what_it_is(ea
 
     evidence = each.evidence()
     assert (evidence["replay_of"], evidence["hosts"], evidence["spend"]) == (recorded["run"], {}, {})
-    assert [exchange["response_hash"] for exchange in evidence["exchanges"]] == [exchange["response_hash"] for exchange in recorded["exchanges"]]
+    assert [exchange["response_hash"] for exchange in evidence["exchanges"]] == [
+        exchange["response_hash"] for exchange in recorded["exchanges"]
+    ]
     assert "REPLAY" in each("verify", "last").out and "(replay)" in each("runs").out
     each("verify", "last", "--output", "again/answer.txt", code=1)
-    assert b"urn:openchia:replay:v1" in base64.b64decode(json.loads((each.run_folder() / "seal.json").read_text())["payload"])
+    assert b"urn:openchia:replay:v1" in base64.b64decode(
+        json.loads((each.run_folder() / "seal.json").read_text())["payload"]
+    )
 
 
 def test_a_bundle_replays_on_another_machine(chia, api, model, make_chia):
@@ -46,14 +50,26 @@ def test_a_real_models_run_replays_byte_for_byte_with_its_server_gone(chia):
     host = f"127.0.0.1:{door.getsockname()[1]}"
 
     def forward():
-        client, server = door.accept()[0], socket.create_connection(("127.0.0.1", int(os.environ["LAB_MODEL"].rsplit(":", 1)[1])))
+        client, server = (
+            door.accept()[0],
+            socket.create_connection(("127.0.0.1", int(os.environ["LAB_MODEL"].rsplit(":", 1)[1]))),
+        )
         for source, sink in [(client, server), (server, client)]:
-            threading.Thread(target=lambda source=source, sink=sink: [sink.sendall(piece) for piece in iter(lambda: source.recv(65536), b"")], daemon=True).start()
+            threading.Thread(
+                target=lambda source=source, sink=sink: [
+                    sink.sendall(piece) for piece in iter(lambda: source.recv(65536), b"")
+                ],
+                daemon=True,
+            ).start()
 
     threading.Thread(target=forward, daemon=True).start()
     route = {"api_mode": "chat_completions", "base_url": f"http://{host}/v1", "model": "smollm2", "credential": "key"}
-    chia.config(egress={"credentials": {"key": {"kind": "env", "variable": "KEY", "hosts": [host]}}}, models={"writer": route})
-    chia.package("from http_client import *\nprint(call(stream=True, temperature=1.5, max_tokens=30))", models={"writer": {}})
+    chia.config(
+        egress={"credentials": {"key": {"kind": "env", "variable": "KEY", "hosts": [host]}}}, models={"writer": route}
+    )
+    chia.package(
+        "from http_client import *\nprint(call(stream=True, temperature=1.5, max_tokens=30))", models={"writer": {}}
+    )
     live = chia("run", "package", env={"KEY": "lab-key"})
     door.close()
     assert chia("run", "package", env={"KEY": "lab-key"}).out.startswith("(502")
@@ -79,7 +95,12 @@ print([done.result() for done in as_completed(pool.submit(lambda pause=pause: fe
 
 def test_failures_replay_as_failures(chia, api, model):
     api.answer = lambda exchange: exchange.stream([b"part"], complete=False)
-    prepare(chia, api, model, "from http_client import *\ntry: fetch(API + '/v1/a')\nexcept Exception as error: print(repr(error))")
+    prepare(
+        chia,
+        api,
+        model,
+        "from http_client import *\ntry: fetch(API + '/v1/a')\nexcept Exception as error: print(repr(error))",
+    )
     assert "IncompleteRead" in chia("run", "package").out and SAME in chia("replay", "last").err
 
 
@@ -90,10 +111,17 @@ def test_changed_code_against_an_old_record_is_a_regression_test(chia, api, mode
     main.write_text("# Tidied.\n" + original)
     assert SAME in chia("replay", run, "--package", "package").err
     main.write_text(original.replace("write(first)", "write(first.upper())"))
-    assert "every request matched; the output answer.txt differs" in chia("replay", run, "--package", "package", code=1).err
+    assert (
+        "every request matched; the output answer.txt differs"
+        in chia("replay", run, "--package", "package", code=1).err
+    )
     main.write_text(original.replace("Go on.", "Stop now."))
     changed = chia("replay", run, "--package", "package", code=1).err
-    assert "POST 127.0.0.1/v1/messages differs from exchange" in changed and '-      "content": "Go on."' in changed and '+      "content": "Stop now."' in changed
+    assert (
+        "POST 127.0.0.1/v1/messages differs from exchange" in changed
+        and '-      "content": "Go on."' in changed
+        and '+      "content": "Stop now."' in changed
+    )
     main.write_text(original.replace('fetch(API + "/v1/search", "POST", "needle")[0]', "200"))
     assert "/v1/search) was never asked for" in chia("replay", run, "--package", "package", code=1).err
 
@@ -118,12 +146,20 @@ def test_resume_replays_and_then_goes_live_with_the_budget_that_was_left(chia, a
     assert chia("resume", "last").out == f"[200, 200, 200, 200, 403] {10_000 - 4 * 120 - kept}\n" and kept > 500
     assert [seen.json["user"] for seen in model.seen] == ["0", "1", "2", "2", "3"]
     assert chia.evidence()["predecessor"]["resumed"]["run"] == first["run"]
-    assert "already resumed" in chia("resume", first["run"], code=125).err and "nothing to resume" in chia("resume", "last", code=125).err
+    assert (
+        "already resumed" in chia("resume", first["run"], code=125).err
+        and "nothing to resume" in chia("resume", "last", code=125).err
+    )
 
 
 @pytest.mark.parametrize("body", ["'x'", "iter([b'x'] * 3)"])
 def test_an_unanswered_post_is_sent_again_only_when_asked(chia, api, model, body):
-    prepare(chia, api, model, f"from http_client import *\nfor path in 'abc': assert fetch(API + '/v1/' + path, 'POST', {body})[0] == 200")
+    prepare(
+        chia,
+        api,
+        model,
+        f"from http_client import *\nfor path in 'abc': assert fetch(API + '/v1/' + path, 'POST', {body})[0] == 200",
+    )
     interrupted_run(chia, api, 2, lambda exchange: exchange.reply())
     assert "--resend" in chia("resume", "last", code=1).err and len(api.seen) == 2
     chia("resume", "last", "--resend")

@@ -15,7 +15,17 @@ from support.runs import prepare, rich_run
 def test_one_screen_answers_the_first_questions_and_drills_down(chia, api, model):
     rich_run(chia, api, model)
     screen = chia("evidence", "last").out
-    expected = ["succeeded", "verified", "approved by", "seccomp", f"{api.host}: 2 requests", "blocked.example/x", "writer: 2 calls, 240 tokens, $0.00078", "topic (", "answer.txt ("]
+    expected = [
+        "succeeded",
+        "verified",
+        "approved by",
+        "seccomp",
+        f"{api.host}: 2 requests",
+        "blocked.example/x",
+        "writer: 2 calls, 240 tokens, $0.00078",
+        "topic (",
+        "answer.txt (",
+    ]
     assert all(words in screen for words in expected) and len(screen.splitlines()) < 35, screen
     assert len(chia("evidence", "last", "--exchanges").out.splitlines()) == 6
     assert "| needle" in chia("evidence", "last", "--exchange", "2").out
@@ -25,7 +35,9 @@ def test_one_screen_answers_the_first_questions_and_drills_down(chia, api, model
 @pytest.mark.parametrize("path", ["chat/completions", "responses", "messages"])
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_transcript_gives_each_turn_once(chia, api, model, path, stream):
-    model.answer = lambda exchange: provider.answer(exchange, provider.Turn() if len(model.seen) == 1 else provider.Turn(tool="look", arguments={"a": 1}))
+    model.answer = lambda exchange: provider.answer(
+        exchange, provider.Turn() if len(model.seen) == 1 else provider.Turn(tool="look", arguments={"a": 1})
+    )
     source = f"""
 from http_client import *
 said = [{{"role": role, "content": text}} for role, text in [("user", "one \\x1b[2J"), ("assistant", "hello"), ("user", "two")]]
@@ -33,8 +45,15 @@ for count in [1, 3]: call({path!r}, stream={stream}, **{{{"input" if path == "re
 """
     prepare(chia, api, model, source)
     chia("run", "package")
-    turns = [(turn["role"], turn["text"].replace('": 1', '":1')) for turn in chia.json("evidence", "last", "--transcript")]
-    assert turns == [("user", "one \x1b[2J"), ("assistant", "hello"), ("user", "two"), ("assistant", '[calls look] {"a":1}')]
+    turns = [
+        (turn["role"], turn["text"].replace('": 1', '":1')) for turn in chia.json("evidence", "last", "--transcript")
+    ]
+    assert turns == [
+        ("user", "one \x1b[2J"),
+        ("assistant", "hello"),
+        ("user", "two"),
+        ("assistant", '[calls look] {"a":1}'),
+    ]
     assert "\x1b" not in chia("evidence", "last", "--transcript").out
 
 
@@ -46,7 +65,10 @@ def test_diff_shows_where_two_runs_part(chia, api, model):
         runs.append(chia.evidence()["run"])
     assert chia.json("evidence", "--diff", *runs[:2])["same"]
     shown = chia("evidence", "--diff", *runs[1:]).out
-    assert all(words in shown for words in ["part at the answer", '+        "content": "goodbye"', "the output answer.txt differs"]), shown
+    assert all(
+        words in shown
+        for words in ["part at the answer", '+        "content": "goodbye"', "the output answer.txt differs"]
+    ), shown
 
 
 def test_logs_follow_a_live_run(chia):
@@ -67,12 +89,36 @@ def test_runs_and_stats_answer_over_the_store_and_over_bundles(chia, api, model)
         chia("export", run["run"], "-o", f"bundles/{run['run']}.tar")
     chia.write("bundles/junk.tar", "junk")
     for place in [[], ["--bundles", "bundles"]]:
-        for flags in [["--host", "LOCALHOST"], ["--host", api.host], ["--denied"], ["--approver", rich["approval"]["by"]], ["--package", "test"], ["--package", rich["package"][:15]]]:
+        for flags in [
+            ["--host", "LOCALHOST"],
+            ["--host", api.host],
+            ["--denied"],
+            ["--approver", rich["approval"]["by"]],
+            ["--package", "test"],
+            ["--package", rich["package"][:15]],
+        ]:
             assert [run["run"] for run in chia.json("runs", *place, *flags)] == [rich["run"]]
-        counts = [len(chia.json("runs", *place, *flags)) for flags in [["--status", "failed"], ["--since", "1h"], ["--until", "2020-01-01"], ["--host", "blocked.example"], ["--package", "' OR 1=1 --"], ["-n", "2"]]]
+        counts = [
+            len(chia.json("runs", *place, *flags))
+            for flags in [
+                ["--status", "failed"],
+                ["--since", "1h"],
+                ["--until", "2020-01-01"],
+                ["--host", "blocked.example"],
+                ["--package", "' OR 1=1 --"],
+                ["-n", "2"],
+            ]
+        ]
         assert counts == [1, 3, 0, 0, 0, 2]
-        stats = [[row[key] for key in ["by", "runs", "failures", "denials", "usd"]] for row in chia.json("stats", *place)]
-        assert stats == [["day", 3, 1, 1, "0.00078"], ["package", 2, 1, 0, "0.00"], ["package", 1, 0, 1, "0.00078"], ["model", 1, 0, 1, "0.00078"]]
+        stats = [
+            [row[key] for key in ["by", "runs", "failures", "denials", "usd"]] for row in chia.json("stats", *place)
+        ]
+        assert stats == [
+            ["day", 3, 1, 1, "0.00078"],
+            ["package", 2, 1, 0, "0.00"],
+            ["package", 1, 0, 1, "0.00078"],
+            ["model", 1, 0, 1, "0.00078"],
+        ]
     assert "left out bundles/junk.tar" in chia("runs", "--bundles", "bundles").err
 
 
@@ -101,7 +147,16 @@ def test_gc_drops_content_before_journals_and_spares_what_is_in_use(chia, api, m
     rich_run(chia, api, model)
     old = chia.evidence()["run"]
     chia.sh("head -c 300000 /dev/urandom")
-    live = chia.start("exec", "--file", "topic.txt", "--", "sh", "-c", "echo up; read _; cat /package/topic.txt", stdin=subprocess.PIPE)
+    live = chia.start(
+        "exec",
+        "--file",
+        "topic.txt",
+        "--",
+        "sh",
+        "-c",
+        "echo up; read _; cat /package/topic.txt",
+        stdin=subprocess.PIPE,
+    )
     live.stdout.readline()
     age_snapshots(chia)
     size = chia.json("gc", "--dry-run")["bytes_left"]
@@ -131,7 +186,10 @@ def test_the_operator_can_keep_digests_only(chia):
     chia.config(digests_only=True)
     assert chia.sh("echo private; echo made >/out/made", "--out", "out").out == "private\n"
     assert (chia.folder / "out/made").read_text() == "made\n" and b"private\n" not in chia.stored_bytes()
-    assert sorted(os.listdir(chia.run_folder())) == ["journal.jsonl", "seal.json"] and chia.evidence()["logs"]["stdout"]["bytes"] == 8
+    assert (
+        sorted(os.listdir(chia.run_folder())) == ["journal.jsonl", "seal.json"]
+        and chia.evidence()["logs"]["stdout"]["bytes"] == 8
+    )
 
 
 @pytest.fixture
@@ -152,7 +210,9 @@ def test_the_report_loads_nothing_and_run_text_stays_text(chia, api, model, brow
     page.on("request", lambda request: requests.append(request.url))
     page.on("console", lambda message: complaints.append(message.text)), page.on("pageerror", complaints.append)
     page.goto(f"file://{chia.folder}/report.html")
-    assert "evidence verified" in page.inner_text("#badges") and "blocked.example" in page.inner_text("main section:first-child")
+    assert "evidence verified" in page.inner_text("#badges") and "blocked.example" in page.inner_text(
+        "main section:first-child"
+    )
     assert hostile in page.inner_text("#turns") and page.locator("img").count() == 0 and page.title() != "run"
     assert page.locator("#timeline rect").count() >= 3 and "$0.00078" in page.inner_text("#cost-title")
     page.fill("#search", "NEEDLE")
@@ -161,7 +221,10 @@ def test_the_report_loads_nothing_and_run_text_stays_text(chia, api, model, brow
     page.wait_for_selector("#exchanges pre:text-is('needle')")
     page.fill("#search", ""), page.select_option("#outcome", "denied")
     assert page.inner_text("#matches") == "1 of 5 exchanges"
-    colours = {page.emulate_media(color_scheme=scheme) or page.evaluate("getComputedStyle(document.body).backgroundColor") for scheme in ["light", "dark"]}
+    colours = {
+        page.emulate_media(color_scheme=scheme) or page.evaluate("getComputedStyle(document.body).backgroundColor")
+        for scheme in ["light", "dark"]
+    }
     assert len(colours) == 2 and len(requests) == 1 and not complaints
     assert page.evaluate(f"fetch('{model.url}/v1/x').then(() => 'sent', () => 'blocked')") == "blocked"
 

@@ -14,9 +14,9 @@ import time
 
 import jsonschema
 import pytest
+from cryptography.hazmat.primitives.serialization import load_pem_private_key, load_pem_public_key
 from securesystemslib.dsse import Envelope
 from securesystemslib.signer import SSlibKey
-from cryptography.hazmat.primitives.serialization import load_pem_private_key, load_pem_public_key
 from support import lab
 from support.runs import prepare, rich_run
 
@@ -54,12 +54,28 @@ def test_every_tampering_fails(ran, api, model):
     other = (ran.run_folder() / "journal.jsonl").read_bytes().splitlines(keepends=True)
     journal = folder / "journal.jsonl"
     lines = journal.read_bytes().splitlines(keepends=True)
-    cases = [(path, flipped(path.read_bytes(), chance)) for path in sorted(folder.rglob("*")) if path.is_file() for _ in range(60)]
+    cases = [
+        (path, flipped(path.read_bytes(), chance))
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+        for _ in range(60)
+    ]
     for at in range(len(lines)):
         before, line, after = lines[:at], [lines[at]], lines[at + 1 :]
-        edits = [before, before + after, before + line + line + after, before + [other[at]] + after, before + other[at:]]
-        cases += [(journal, b"".join(edit)) for edit in edits + ([before + after[:1] + line + after[1:]] if after else [])]
-    cases += [(folder / "seal.json", (ran.run_folder() / "seal.json").read_bytes()), (folder / "blobs.pack", (folder / "blobs.pack").read_bytes()[:-1])]
+        edits = [
+            before,
+            before + after,
+            before + line + line + after,
+            before + [other[at]] + after,
+            before + other[at:],
+        ]
+        cases += [
+            (journal, b"".join(edit)) for edit in edits + ([before + after[:1] + line + after[1:]] if after else [])
+        ]
+    cases += [
+        (folder / "seal.json", (ran.run_folder() / "seal.json").read_bytes()),
+        (folder / "blobs.pack", (folder / "blobs.pack").read_bytes()[:-1]),
+    ]
     assert len({path for path, _ in cases}) == 4
     for path, content in cases:
         original = path.read_bytes()
@@ -89,10 +105,18 @@ def reseal(chia, change):
         journal, last = journal + line, "sha256:" + hashlib.sha256(line).hexdigest()
     envelope = json.loads((folder / "seal.json").read_text())
     statement = json.loads(base64.b64decode(envelope["payload"]))
-    statement["predicate"] |= {"chain": {"records": len(records), "last": last}, "journal": "sha256:" + hashlib.sha256(journal).hexdigest()}
+    statement["predicate"] |= {
+        "chain": {"records": len(records), "last": last},
+        "journal": "sha256:" + hashlib.sha256(journal).hexdigest(),
+    }
     payload = json.dumps(statement).encode()
-    signature = load_pem_private_key((chia.home / "signing-key.pem").read_bytes(), None).sign(Envelope(payload, envelope["payloadType"], {}).pae())
-    envelope["payload"], envelope["signatures"][0]["sig"] = base64.b64encode(payload).decode(), base64.b64encode(signature).decode()
+    signature = load_pem_private_key((chia.home / "signing-key.pem").read_bytes(), None).sign(
+        Envelope(payload, envelope["payloadType"], {}).pae()
+    )
+    envelope["payload"], envelope["signatures"][0]["sig"] = (
+        base64.b64encode(payload).decode(),
+        base64.b64encode(signature).decode(),
+    )
     write_tar(chia.folder / "forged.tar", {"seal.json": json.dumps(envelope).encode(), "journal.jsonl": journal})
 
 
@@ -106,10 +130,16 @@ def test_allowed_exchanges_must_fit_the_recorded_rules_and_budgets(ran):
         ("no approval", lambda _, first: first("started").update(approval=None)),
         ("budget of `api`", lambda _, first: first("launched")["authority"]["rules"][0].update(max_requests=1)),
         ("budget of `writer`", lambda _, first: first("launched")["authority"]["models"]["writer"].update(max_calls=1)),
-        ("budget of `writer`", lambda _, first: first("launched")["authority"]["models"]["writer"].update(max_tokens=100)),
+        (
+            "budget of `writer`",
+            lambda _, first: first("launched")["authority"]["models"]["writer"].update(max_tokens=100),
+        ),
         ("run's budget", lambda _, first: first("started").update(budget_usd="0.001")),
         ("out of order", lambda records, _: records.insert(1, records.pop(2))),
-        ("out of order", lambda records, _: records.remove(next(record for record in records if "response" in record["event"]))),
+        (
+            "out of order",
+            lambda records, _: records.remove(next(record for record in records if "response" in record["event"])),
+        ),
     ]:
         reseal(ran, change)
         assert cause in ran("verify", "forged.tar", code=1).err
@@ -119,7 +149,9 @@ def test_a_bundle_verifies_on_a_machine_with_no_store_and_only_with_the_verifier
     evidence, verifier = ran.evidence(), make_chia()
     key, bundle = ran.folder / "key.pem", ran.folder / "bare.tar"
     ran("export", "last", "-o", bundle), ran("export", "last", "-o", "full.tar", "--with-content")
-    assert list(read_tar(bundle)) == ["seal.json", "journal.jsonl"] and not re.search(b"needle|secret=query|piped|What is", bundle.read_bytes())
+    assert list(read_tar(bundle)) == ["seal.json", "journal.jsonl"] and not re.search(
+        b"needle|secret=query|piped|What is", bundle.read_bytes()
+    )
     assert "not trusted" in verifier("verify", bundle, code=1).err
     assert "is absent" in verifier("verify", bundle, "--key", key).out and not verifier.home.exists()
     verifier("verify", bundle, "--key", key, "--require-content", code=1)
@@ -127,14 +159,20 @@ def test_a_bundle_verifies_on_a_machine_with_no_store_and_only_with_the_verifier
     verifier.config(trusted_keys=[key])
     verifier("verify", bundle, "--package", evidence["package"])
     verifier("verify", bundle, "--package", "sha256:" + "0" * 64, code=1)
-    assert "answer.txt" in verifier("verify", bundle, "--output", ran.folder / "out" / evidence["run"] / "answer.txt").out
+    assert (
+        "answer.txt" in verifier("verify", bundle, "--output", ran.folder / "out" / evidence["run"] / "answer.txt").out
+    )
     assert "did not come from" in verifier("verify", bundle, "--output", key, code=1).err
     verifier("verify", bundle, "--key", verifier.write("own.pem", verifier("key").raw), code=1)
 
 
 def test_a_bad_bundle_is_refused_quickly_and_nothing_is_unpacked(ran):
     ran("export", "last", "-o", "full.tar", "--with-content")
-    files, whole, bad = read_tar(ran.folder / "full.tar"), (ran.folder / "full.tar").read_bytes(), ran.folder / "bad.tar"
+    files, whole, bad = (
+        read_tar(ran.folder / "full.tar"),
+        (ran.folder / "full.tar").read_bytes(),
+        ran.folder / "bad.tar",
+    )
     link, chance = tarfile.TarInfo("blobs/" + "a" * 64), random.Random(1)
     link.type, link.linkname = tarfile.SYMTYPE, "/etc/passwd"
 
@@ -144,7 +182,13 @@ def test_a_bad_bundle_is_refused_quickly_and_nothing_is_unpacked(ran):
             ran(command, bad, code=code)
         assert time.monotonic() - began < 10 and not (ran.folder / "escape").exists()
 
-    for extra in [(link, b""), ("../escape", b"x"), (f"{ran.folder}/escape"[-99:], b"x"), ("seal.json", files["seal.json"]), ("blobs/" + "a" * 64, b"x")]:
+    for extra in [
+        (link, b""),
+        ("../escape", b"x"),
+        (f"{ran.folder}/escape"[-99:], b"x"),
+        ("seal.json", files["seal.json"]),
+        ("blobs/" + "a" * 64, b"x"),
+    ]:
         write_tar(bad, files, [extra])
         refused()
     for name in files:
@@ -156,19 +200,28 @@ def test_a_bad_bundle_is_refused_quickly_and_nothing_is_unpacked(ran):
     huge = tarfile.TarInfo("journal.jsonl")
     huge.size = 7 << 30
     write_tar(bad, {"seal.json": files["seal.json"]})
-    bad.write_bytes(bad.read_bytes().rstrip(b"\0").ljust(512 + -(-len(files["seal.json"]) // 512) * 512, b"\0") + huge.tobuf(tarfile.USTAR_FORMAT))
+    bad.write_bytes(
+        bad.read_bytes().rstrip(b"\0").ljust(512 + -(-len(files["seal.json"]) // 512) * 512, b"\0")
+        + huge.tobuf(tarfile.USTAR_FORMAT)
+    )
     os.truncate(bad, 8 << 30)
     refused()
 
 
 def test_other_peoples_tools_accept_a_seal(ran):
     envelope = Envelope.from_dict(json.loads((ran.run_folder() / "seal.json").read_text()))
-    key = SSlibKey.from_crypto(load_pem_public_key((ran.folder / "key.pem").read_bytes()), keyid=next(iter(envelope.signatures)))
+    key = SSlibKey.from_crypto(
+        load_pem_public_key((ran.folder / "key.pem").read_bytes()), keyid=next(iter(envelope.signatures))
+    )
     assert envelope.verify([key], 1)
 
-    recipe = re.search(r"## Checking a seal with OpenSSL alone.*?```sh\n(.*?)```", (lab.ROOT / "docs/formats.md").read_text(), re.S)[1]
+    recipe = re.search(
+        r"## Checking a seal with OpenSSL alone.*?```sh\n(.*?)```", (lab.ROOT / "docs/formats.md").read_text(), re.S
+    )[1]
     ran("export", "last", "-o", "run.tar")
-    assert "Signature Verified Successfully" in subprocess.check_output(["sh", "-ec", recipe], cwd=ran.folder, text=True)
+    assert "Signature Verified Successfully" in subprocess.check_output(
+        ["sh", "-ec", recipe], cwd=ran.folder, text=True
+    )
     files = read_tar(ran.folder / "run.tar")
     write_tar(ran.folder / "run.tar", files | {"journal.jsonl": files["journal.jsonl"] + b"\n"})
     assert subprocess.run(["sh", "-ec", recipe], cwd=ran.folder, capture_output=True).returncode
@@ -201,7 +254,9 @@ def test_what_a_released_version_stored_still_opens(chia, folder):
 
 
 def test_the_key_is_private_and_rotation_keeps_old_evidence_valid(ran):
-    assert (ran.home / "signing-key.pem").stat().st_mode & 0o777 == 0o600 and (ran.home / "runs").stat().st_mode & 0o077 == 0
+    assert (ran.home / "signing-key.pem").stat().st_mode & 0o777 == 0o600 and (
+        ran.home / "runs"
+    ).stat().st_mode & 0o077 == 0
     old = ran.evidence()["run"]
     assert ran("key", "rotate").out != (ran.folder / "key.pem").read_text()
     ran("exec", "--", "true")
@@ -254,7 +309,11 @@ def test_200_kills_lose_no_request_that_the_server_saw(chia, api, model):
         process.kill()
         chia.finish(process, -9)
     assert chia.json("verify", "--all")["runs_live"] == 0
-    records = (json.loads(line) for journal in chia.home.glob("runs/*/journal.jsonl") for line in journal.read_text().splitlines())
+    records = (
+        json.loads(line)
+        for journal in chia.home.glob("runs/*/journal.jsonl")
+        for line in journal.read_text().splitlines()
+    )
     recorded = {record["event"]["request"]["path"] for record in records if "request" in record["event"]}
     assert len(api.seen) > 200 and {seen.path for seen in api.seen} <= recorded
 
@@ -267,7 +326,12 @@ def test_a_full_disk_stops_the_run_before_another_request_leaves(chia, api, mode
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400k", "tmpfs", disk], check=True)
     try:
         chia("exec", "--", "echo", "earlier")
-        prepare(chia, api, model, "from http_client import *\nfor n in range(900):\n    try: fetch(f'{API}/v1/{n}')\n    except Exception: pass")
+        prepare(
+            chia,
+            api,
+            model,
+            "from http_client import *\nfor n in range(900):\n    try: fetch(f'{API}/v1/{n}')\n    except Exception: pass",
+        )
         assert "No space left" in chia("run", "package", code=125).err
         subprocess.run(["mount", "-o", "remount,size=4m", disk], check=True)
         evidence = chia.evidence()

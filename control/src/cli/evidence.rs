@@ -228,11 +228,7 @@ impl Report {
         if self.no_content {
             run.evidence.blobs = Default::default();
         }
-        let page = report::page(
-            &run,
-            screen::screen(&run).rows(),
-            !self.no_content,
-        );
+        let page = report::page(&run, screen::screen(&run).rows(), !self.no_content);
         write_file(&self.output, |file| Ok(file.write_all(page.as_bytes())?))?;
         if self.output == Path::new("-") {
             return Ok(0);

@@ -13,7 +13,7 @@ use clap::{
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use openchia::{
     Error, Fault, Result,
-    launch::choice::Choice,
+    launch::{HeadStart, choice::Choice},
     package::{Admitted, Package, admit},
     run::{self, Console, Request, Sealed, deliver},
     store::{StoredRun, blobs::Blobs, gc, live, recovery},
@@ -96,11 +96,13 @@ fn input(text: OsString) -> Result<(Name, PathBuf), String> {
 
 impl Run {
     pub async fn run(self, shell: &Shell) -> Exit {
+        let head_start = HeadStart::new(&shell.home, &shell.config, self.launch.executor);
         let package = Package::find(&shell.home, &shell.config, &self.package).await?;
         let admitted = admit_or_ask(shell, package, !self.args.is_empty(), self.budget).await?;
         let command = admitted.package.manifest.command.iter().map(Into::into).chain(self.args).collect();
         let request = Request {
             inputs: self.inputs.named,
+            head_start,
             budget: self.budget,
             ..Request::new(admitted, command, self.launch.executor)
         };
@@ -110,6 +112,7 @@ impl Run {
 
 impl Exec {
     pub async fn run(self, shell: &Shell) -> Exit {
+        let head_start = HeadStart::new(&shell.home, &shell.config, self.launch.executor);
         let mut limits = SomeLimits::default();
         for limit in &self.limits {
             let unpaired =
@@ -119,8 +122,11 @@ impl Exec {
         }
         let package = Package::for_command(&shell.home, &shell.config, &self.command, &self.files, limits)?;
         let admitted = admit_or_ask(shell, package, false, None).await?;
-        let request =
-            Request { inputs: self.inputs.named, ..Request::new(admitted, self.command, self.launch.executor) };
+        let request = Request {
+            inputs: self.inputs.named,
+            head_start,
+            ..Request::new(admitted, self.command, self.launch.executor)
+        };
         Ok(self.launch.run(shell, request, console(self.launch.quiet)?).await?.ending.exit_code)
     }
 }

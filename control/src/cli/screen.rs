@@ -55,14 +55,17 @@ pub fn screen(run: &Reviewed) -> Table {
     let mut table = Table::default();
     let Some((time, started)) = &summary.started else { return table };
     let text_of = |blob: Blob| blobs.excerpt(blob, 4096).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    let state = summary.ended.as_ref().map_or(if seal.is_some() { "has no readable end" } else { "is running" }.into(), |(_, ending)| {
-        format!(
-            "{} (exit {}){}",
-            ending.status,
-            ending.exit_code,
-            if ending.recovered { ", recovered after a crash" } else { "" }
-        )
-    });
+    let state = summary.ended.as_ref().map_or(
+        if seal.is_some() { "has no readable end" } else { "is running" }.into(),
+        |(_, ending)| {
+            format!(
+                "{} (exit {}){}",
+                ending.status,
+                ending.exit_code,
+                if ending.recovered { ", recovered after a crash" } else { "" }
+            )
+        },
+    );
     table.field("Run", format_args!("{} {state}", started.run));
     table.section(
         "Follows",

@@ -16,6 +16,12 @@ pub mod native {
         Some(not_linux())
     }
 
+    pub enum Spawned {}
+
+    pub fn spawn(_: &crate::home::Home, _: &crate::config::Config) -> Result<Spawned> {
+        Err(not_linux())
+    }
+
     pub fn start(_: &Order<'_>) -> Result<Started> {
         Err(not_linux())
     }

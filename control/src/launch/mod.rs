@@ -34,8 +34,26 @@ pub struct Order<'a> {
     pub snapshots: &'a [Snapshot],
     pub image: Option<&'a ImageLock>,
     pub default_image: &'a str,
+    pub head_start: &'a HeadStart,
     /// Resolved whenever a launcher that uses the host's own files may be tried.
     pub(crate) host_runtime: Option<&'a HostRuntime>,
+}
+
+/// A native worker that was started before admission, so that the two overlap.
+#[derive(Default)]
+pub struct HeadStart(std::sync::Mutex<Option<kernel::native::Spawned>>);
+
+impl HeadStart {
+    /// Empty unless `native` is the first to be tried. A failure shows when it is tried in earnest.
+    pub fn new(home: &Home, config: &Config, choice: choice::Choice) -> Self {
+        let is_first =
+            choice.candidates(home, config, false).is_ok_and(|candidates| candidates.to_try[0] == Executor::Native);
+        Self(is_first.then(|| kernel::native::spawn(home, config).ok()).flatten().into())
+    }
+
+    pub fn take(&self) -> Option<kernel::native::Spawned> {
+        crate::lock(&self.0).take()
+    }
 }
 
 /// A worker that has been started, and will say `hello`.

@@ -120,7 +120,7 @@ impl Earlier {
         let mut runs = vec![(self.run.exchanges.0.values().cloned().collect(), self.blobs.clone())];
         let mut link = started.predecessor.clone();
         while let Some(Predecessor::Resumed { run, .. }) = link {
-            let older = Self::open(home, Evidence::of_run(&StoredRun::at(home, &run))?, trusted)?;
+            let older = Self::open(home, Evidence::of_run(&StoredRun::find(home, &run)?)?, trusted)?;
             link = older.started().predecessor.clone();
             runs.insert(0, (older.run.exchanges.0.into_values().collect(), older.blobs));
         }

@@ -55,6 +55,7 @@ pub struct Request {
     pub budget: Option<Usd>,
     /// For a replay or a resume, which bring their own inputs.
     pub again: Option<again::Again>,
+    pub head_start: launch::HeadStart,
 }
 
 impl Request {
@@ -67,6 +68,7 @@ impl Request {
             default_image: launch::default_image(),
             budget: None,
             again: None,
+            head_start: Default::default(),
         }
     }
 }
@@ -166,6 +168,7 @@ pub async fn run(home: &Home, config: &Config, request: Request, mut console: Co
         snapshots: &plan.snapshots,
         image: package.image.as_ref(),
         default_image: &request.default_image,
+        head_start: &request.head_start,
         host_runtime: host_runtime.as_ref(),
     };
 

@@ -34,7 +34,7 @@ const WORKER_PATIENCE: Duration = Duration::from_secs(8);
 /// By now the worker has enforced the time limit, unless it is stuck.
 const TIME_SLACK: Duration = Duration::from_secs(1);
 /// A run shorter than this never pays for loading the trusted roots.
-const WARM_UP_DELAY: Duration = Duration::from_millis(3);
+const WARM_UP_DELAY: Duration = Duration::from_millis(8);
 
 pub fn invalid(violation: Violation) -> Ending {
     Ending::because(Status::Invalid, format!("the worker broke the protocol: {violation}"))

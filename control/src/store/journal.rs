@@ -123,11 +123,20 @@ impl Journal {
         seal.write_all(&envelope).and_then(|()| fs::rename(&staged, &path)).on("write", &path)?;
         let ledger = ledger.append(Fact::Sealed { run: claim.run, seal: Digest::of(&envelope) })?;
 
-        // Everything is written before anything is synced, so that one commit of the file system serves all.
-        let folders = self.run.folder.ancestors().take(2).map(File::open);
-        let mut files =
-            [Ok(seal), Ok(ledger), self.file.try_clone()].into_iter().chain(self.blobs.take_unsynced()).chain(folders);
-        files.try_for_each(|file| file?.sync_data()).on("sync", &self.run.folder)?;
+        // Side by side, and after everything is written, so that one commit of the file system serves all.
+        let sync = |files: &mut dyn Iterator<Item = io::Result<File>>| {
+            for file in files {
+                file?.sync_data()?;
+            }
+            io::Result::Ok(())
+        };
+        let synced = std::thread::scope(|scope| {
+            let content = scope.spawn(|| sync(&mut self.blobs.take_unsynced().chain([Ok(ledger)])));
+            let journal = scope.spawn(|| self.file.sync_data());
+            let own = sync(&mut [Ok(seal)].into_iter().chain(self.run.folder.ancestors().take(2).map(File::open)));
+            [content, journal].into_iter().try_for_each(|thread| thread.join().expect("a sync does not panic")).and(own)
+        });
+        synced.on("sync", &self.run.folder)?;
         Ok(summary)
     }
 }

@@ -18,5 +18,7 @@ def fetch(*arguments, **options):
 
 def call(path="chat/completions", headers=(), origin="http://127.0.0.1", **fields):
     """A model call. Gives the status and the text of the answer."""
-    prompt = {"input": "hi"} if path in ("responses", "embeddings") else {"messages": [{"role": "user", "content": "hi"}]}
+    prompt = (
+        {"input": "hi"} if path in ("responses", "embeddings") else {"messages": [{"role": "user", "content": "hi"}]}
+    )
     return fetch(f"{origin}/v1/{path}", "POST", json.dumps({"model": "writer", **prompt, **fields}), headers)

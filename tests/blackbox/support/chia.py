@@ -33,7 +33,9 @@ def processes_with(word):
 
 
 def children_of(pid):
-    return [int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()]
+    return [
+        int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
+    ]
 
 
 class Chia:
@@ -73,7 +75,9 @@ class Chia:
         if source is not None:
             self.write(f"{folder}/main.py", source)
         self.write(f"{folder}/http_client.py", (PROGRAMS / "http_client.py").read_bytes())
-        self.write(f"{folder}/openchia.yaml", json.dumps({"name": "test", "command": ["python3", "main.py"], **manifest}))
+        self.write(
+            f"{folder}/openchia.yaml", json.dumps({"name": "test", "command": ["python3", "main.py"], **manifest})
+        )
         if approve:
             self("approve", folder, "--yes")
         return folder
@@ -81,7 +85,13 @@ class Chia:
     def start(self, *words, env=None, **options):
         if user := self.launcher.user:
             options |= {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
-        options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.folder, **options}
+        options = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            "cwd": self.folder,
+            **options,
+        }
         process = subprocess.Popen([self.executable, *words], env=self.env | (env or {}), **options)
         self.started.append(process)
         return process
@@ -89,7 +99,9 @@ class Chia:
     def finish(self, process, code=0, stdin=None):
         process.raw, errors = process.communicate(stdin, timeout=120 * lab.SLOWNESS)
         process.out, process.err = ((stream or b"").decode(errors="replace") for stream in (process.raw, errors))
-        assert code is None or process.returncode == code, f"exit {process.returncode}\n{process.out[-3000:]}\n{process.err[-3000:]}"
+        assert code is None or process.returncode == code, (
+            f"exit {process.returncode}\n{process.out[-3000:]}\n{process.err[-3000:]}"
+        )
         return process
 
     def __call__(self, *words, code=0, stdin=None, **options):
@@ -133,4 +145,6 @@ class Chia:
         locks = (self.home / "cache/volumes").glob("*.lock")
         if volumes := [lock.stem for lock in locks]:
             self("runs", code=None)
-            subprocess.run(["docker", "-H", self.launcher.env["DOCKER_HOST"], "volume", "rm", *volumes], capture_output=True)
+            subprocess.run(
+                ["docker", "-H", self.launcher.env["DOCKER_HOST"], "volume", "rm", *volumes], capture_output=True
+            )

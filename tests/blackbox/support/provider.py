@@ -24,13 +24,25 @@ def chat(request, turn):
     usage |= {"prompt_tokens_details": {"cached_tokens": 40}, "completion_tokens_details": {"reasoning_tokens": 5}}
     message = {"role": "assistant", "content": turn.text}
     if turn.tool:
-        call = {"index": 0, "id": "call_1", "type": "function", "function": {"name": turn.tool, "arguments": json.dumps(turn.arguments)}}
+        call = {
+            "index": 0,
+            "id": "call_1",
+            "type": "function",
+            "function": {"name": turn.tool, "arguments": json.dumps(turn.arguments)},
+        }
         message = {"role": "assistant", "tool_calls": [call]}
     base, reason = {"id": "c1", "created": 1, "model": "served-model"}, "tool_calls" if turn.tool else "stop"
     if not request.get("stream"):
-        return base | {"object": "chat.completion", "choices": [{"index": 0, "message": message, "finish_reason": reason}], "usage": usage}
+        return base | {
+            "object": "chat.completion",
+            "choices": [{"index": 0, "message": message, "finish_reason": reason}],
+            "usage": usage,
+        }
     base["object"] = "chat.completion.chunk"
-    chunks = [base | {"choices": [{"index": 0, "delta": delta, "finish_reason": end}]} for delta, end in [(message, None), ({}, reason)]]
+    chunks = [
+        base | {"choices": [{"index": 0, "delta": delta, "finish_reason": end}]}
+        for delta, end in [(message, None), ({}, reason)]
+    ]
     if request.get("stream_options", {}).get("include_usage"):
         chunks.append(base | {"choices": [], "usage": usage})
     return [*map(event, chunks), b"data: [DONE]\n\n"]
@@ -44,8 +56,22 @@ def responses(request, turn):
     if isinstance(turn.arguments, str):
         item = {"type": "custom_tool_call", "id": "t1", "call_id": "call_1", "name": turn.tool, "input": turn.arguments}
     elif turn.tool:
-        item = {"type": "function_call", "id": "t1", "call_id": "call_1", "name": turn.tool, "arguments": json.dumps(turn.arguments)}
-    whole = {"id": "r1", "object": "response", "created_at": 1, "model": "served-model", "status": "completed", "output": [item], "usage": usage}
+        item = {
+            "type": "function_call",
+            "id": "t1",
+            "call_id": "call_1",
+            "name": turn.tool,
+            "arguments": json.dumps(turn.arguments),
+        }
+    whole = {
+        "id": "r1",
+        "object": "response",
+        "created_at": 1,
+        "model": "served-model",
+        "status": "completed",
+        "output": [item],
+        "usage": usage,
+    }
     if not request.get("stream"):
         return whole
     events = [
@@ -58,21 +84,41 @@ def responses(request, turn):
 
 
 def messages(request, turn):
-    usage = {"input_tokens": 60, "cache_read_input_tokens": 40, "output_tokens": 20, "output_tokens_details": {"thinking_tokens": 5}}
+    usage = {
+        "input_tokens": 60,
+        "cache_read_input_tokens": 40,
+        "output_tokens": 20,
+        "output_tokens_details": {"thinking_tokens": 5},
+    }
     block, empty, delta = {"type": "text", "text": turn.text}, {"text": ""}, {"type": "text_delta", "text": turn.text}
     if turn.tool:
         block, empty = {"type": "tool_use", "id": "toolu_1", "name": turn.tool, "input": turn.arguments}, {"input": {}}
         delta = {"type": "input_json_delta", "partial_json": json.dumps(turn.arguments)}
     reason = "tool_use" if turn.tool else "end_turn"
-    whole = {"id": "m1", "type": "message", "role": "assistant", "model": "served-model", "content": [block], "stop_reason": reason, "usage": usage}
+    whole = {
+        "id": "m1",
+        "type": "message",
+        "role": "assistant",
+        "model": "served-model",
+        "content": [block],
+        "stop_reason": reason,
+        "usage": usage,
+    }
     if not request.get("stream"):
         return whole
     events = [
-        {"type": "message_start", "message": whole | {"content": [], "stop_reason": None, "usage": usage | {"output_tokens": 1}}},
+        {
+            "type": "message_start",
+            "message": whole | {"content": [], "stop_reason": None, "usage": usage | {"output_tokens": 1}},
+        },
         {"type": "content_block_start", "index": 0, "content_block": block | empty},
         {"type": "content_block_delta", "index": 0, "delta": delta},
         {"type": "content_block_stop", "index": 0},
-        {"type": "message_delta", "delta": {"stop_reason": reason}, "usage": {"output_tokens": 20, "input_tokens": None}},
+        {
+            "type": "message_delta",
+            "delta": {"stop_reason": reason},
+            "usage": {"output_tokens": 20, "input_tokens": None},
+        },
         {"type": "message_stop"},
     ]
     return [event(data, named=True) for data in events]
@@ -83,7 +129,13 @@ def embeddings(*_):
     return {"object": "list", "model": "served-model", "data": data, "usage": {"prompt_tokens": 7, "total_tokens": 7}}
 
 
-APIS = {"completions": chat, "responses": responses, "messages": messages, "embeddings": embeddings, "count_tokens": lambda *_: {"input_tokens": 42}}
+APIS = {
+    "completions": chat,
+    "responses": responses,
+    "messages": messages,
+    "embeddings": embeddings,
+    "count_tokens": lambda *_: {"input_tokens": 42},
+}
 
 
 def content(exchange, turn=None):
@@ -102,7 +154,14 @@ TURN_USD = "0.00039"
 
 def route(server, **changes):
     apis = ["chat_completions", "responses", "anthropic_messages", "embeddings"]
-    return {"api_mode": apis, "base_url": f"{server.url}/v1", "model": "real-model", "credential": "key", "price": PRICE, **changes}
+    return {
+        "api_mode": apis,
+        "base_url": f"{server.url}/v1",
+        "model": "real-model",
+        "credential": "key",
+        "price": PRICE,
+        **changes,
+    }
 
 
 def configure(chia, *servers, routes=None, credential=(), **section):

@@ -26,4 +26,6 @@ def prepare(chia, api, model, source=SOURCE, **slot):
 
 def rich_run(chia, api, model, **options):
     prepare(chia, api, model)
-    return chia("run", "package", "--input", "topic=topic.txt", "--out", "out/{run}", "--", "word", stdin=b"piped", **options)
+    return chia(
+        "run", "package", "--input", "topic=topic.txt", "--out", "out/{run}", "--", "word", stdin=b"piped", **options
+    )

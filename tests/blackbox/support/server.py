@@ -16,7 +16,12 @@ def make_certificates(folder):
     openssl("-subj", "/CN=test CA", "-keyout", "ca.key", "-out", "ca.pem")
     openssl(
         *["-subj", "/CN=localhost", "-keyout", "server.key", "-out", "server.pem", "-CA", "ca.pem", "-CAkey", "ca.key"],
-        *["-addext", "subjectAltName=DNS:localhost,DNS:api.test.invalid,IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"],
+        *[
+            "-addext",
+            "subjectAltName=DNS:localhost,DNS:api.test.invalid,IP:127.0.0.1",
+            "-addext",
+            "basicConstraints=CA:FALSE",
+        ],
     )
     (folder / "ca.pem").chmod(0o644)
 
@@ -104,9 +109,22 @@ class Server(ThreadingHTTPServer):
         self.server_close()
 
     def rule(self, **changes):
-        return {"name": "api", "host": "localhost", "port": self.port, "path_prefix": "/v1", "methods": ["GET", "HEAD"], **changes}
+        return {
+            "name": "api",
+            "host": "localhost",
+            "port": self.port,
+            "path_prefix": "/v1",
+            "methods": ["GET", "HEAD"],
+            **changes,
+        }
 
     def egress(self, **changes):
         credentials = {"token": {"kind": "env", "variable": "TEST_TOKEN", "hosts": [self.host]}}
         ca_files = [self.certificates / "ca.pem"]
-        return {"allowed_hosts": [self.host], "private_hosts": ["localhost"], "ca_files": ca_files, "credentials": credentials, **changes}
+        return {
+            "allowed_hosts": [self.host],
+            "private_hosts": ["localhost"],
+            "ca_files": ca_files,
+            "credentials": credentials,
+            **changes,
+        }

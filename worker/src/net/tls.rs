@@ -38,12 +38,17 @@ fn parameters(common_name: &str, hosts: Vec<String>) -> Result<CertificateParams
     Ok(parameters)
 }
 
+/// rcgen's default, P-384, takes a tenth of a whole run to make.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 impl Authority {
     pub fn new() -> Result<Self, Refused> {
         let issuer = parameters("openchia sandbox CA", Vec::new()).and_then(|mut parameters| {
             parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
             parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-            CertifiedIssuer::self_signed(parameters, KeyPair::generate()?)
+            CertifiedIssuer::self_signed(parameters, new_key()?)
         });
         Ok(Self { issuer: issuer.step("make the run's CA")?, hosts: Mutex::default() })
     }
@@ -72,7 +77,7 @@ impl Authority {
         parameters.is_ca = IsCa::ExplicitNoCa;
         parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let chain = vec![parameters.signed_by(&key, &self.issuer)?.der().clone()];
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
         #[allow(deprecated, reason = "this TLS never leaves loopback, so it needs no post-quantum key exchange")]

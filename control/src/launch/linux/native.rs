@@ -7,7 +7,10 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-use openchia_protocol::{limits::Limits, wire::Confinement};
+use openchia_protocol::{
+    limits::Limits,
+    wire::{Confinement, Link},
+};
 use tokio::{
     process::{Child, Command},
     time::timeout,
@@ -16,6 +19,8 @@ use tokio::{
 use super::{LastWords, WorkerEnds, inspect};
 use crate::{
     Error, Result,
+    config::Config,
+    home::Home,
     launch::{Death, Inspection, Order, Sandbox, Started, worker::Worker},
 };
 
@@ -29,8 +34,16 @@ pub fn obstacle() -> Option<Error> {
     None
 }
 
-pub fn start(order: &Order<'_>) -> Result<Started> {
-    let worker = Worker::for_this_machine(order.home, order.config)?;
+/// A worker that is making its namespaces, which takes no knowledge of the package. Dropped, it exits.
+pub struct Spawned {
+    worker: Worker,
+    link: Link,
+    keeper: Child,
+    last_words: LastWords,
+}
+
+pub fn spawn(home: &Home, config: &Config) -> Result<Spawned> {
+    let worker = Worker::for_this_machine(home, config)?;
     let (link, last_words, WorkerEnds(input, output, errors)) = super::pipes()?;
     let mut command = Command::new(&worker.file);
     // In a group of its own, Ctrl-C reaches only the host, which then ends the run in order.
@@ -39,6 +52,12 @@ pub fn start(order: &Order<'_>) -> Result<Started> {
         Error::machine(format_args!("cannot start {}: {error}", worker.file.display()))
             .next("put OPENCHIA_HOME where programs may run")
     })?;
+    Ok(Spawned { worker, link, keeper, last_words })
+}
+
+pub fn start(order: &Order<'_>) -> Result<Started> {
+    let Spawned { worker, link, keeper, last_words } =
+        order.head_start.take().map_or_else(|| spawn(order.home, order.config), Ok)?;
     super::started(order, &worker, link, Box::new(Native { keeper, last_words, limits: order.limits }))
 }
 
