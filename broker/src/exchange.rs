@@ -15,6 +15,8 @@ use crate::{Broker, Fatal, MAX_DENIALS, Sink, client, denial::Failure, headers, 
 
 /// How long the program may pause within a request's body.
 pub const BODY_PATIENCE: Duration = Duration::from_secs(120);
+/// A denied body is kept too, so a large one counts as several denials.
+const BYTES_PER_DENIAL: u64 = 256 << 10;
 /// The longest text from a refused request that enters the journal itself.
 const MAX_FACT_CHARS: usize = 512;
 
@@ -127,7 +129,9 @@ impl<'a> Exchange<'a> {
             request_hash: request_hash(head, self.body),
         }))?;
         counts.exchanges = exchange;
-        counts.denials += u64::from(!allowed && self.replayed.is_none());
+        if !allowed && self.replayed.is_none() {
+            counts.denials += 1 + self.body.map_or(0, |body| body.bytes / BYTES_PER_DENIAL);
+        }
         Ok(*self.recorded.insert((exchange, head)))
     }
 

@@ -125,7 +125,7 @@ async fn trial(home: &Home, config: &Config, executor: Executor) -> Result<Launc
         None,
     )?;
     let request = Request::new(admitted, command, Choice::Named(executor));
-    let sealed = run::run(&home, &config, request, Console::unattended()).await?;
+    let sealed = run::run(&home, &config, request, Console::unattended(), &launch::HeadStart::default()).await?;
     let launched = sealed.summary.launched.filter(|_| sealed.ending.status == Status::Succeeded);
     launched.ok_or_else(|| {
         sealed

@@ -77,6 +77,12 @@ def test_embeddings_are_metered_and_counting_tokens_is_free(chia, model):
     assert chia.evidence()["spend"]["writer"] == {"calls": 1, "tokens": 7, "usd": "0.000014", "reserved_tokens": 0}
 
 
+def test_counting_tokens_has_a_ceiling_too(chia, model):
+    configure(chia, model)
+    answers = calls(chia, *[{"path": "messages/count_tokens"}] * 11, max_calls=1)
+    assert [status for status, _ in answers] == [200] * 10 + [403]
+
+
 def user(*blocks):
     return [{"role": "user", "content": list(blocks)}]
 

@@ -5,10 +5,11 @@
 
 use std::{
     fs,
-    io::{self, Read, Write},
+    io::{self, PipeReader, Read, Write},
 };
 
 use nix::{
+    errno::Errno,
     sched::CloneFlags,
     sys::{
         prctl,
@@ -28,10 +29,12 @@ pub const INSIDE_ID: u32 = 1000;
 const NOBODY: u32 = 65534;
 pub const HOSTNAME: &str = "sandbox";
 
-#[derive(Clone, Copy, PartialEq)]
+/// Brings the keeper's word that the user is mapped. Nothing waits for it until it has to.
+pub struct Mapping(PipeReader);
+
 pub enum Isolation {
     /// The worker made the namespaces, and builds its own view.
-    Own,
+    Own(Mapping),
     /// An engine did both.
     Engine,
 }
@@ -45,26 +48,23 @@ pub fn enter() -> Result<Isolation, Refused> {
         | CloneFlags::CLONE_NEWIPC
         | CloneFlags::CLONE_NEWUTS
         | CloneFlags::CLONE_NEWCGROUP;
-    let refused = |cause: io::Error| Refused::Namespaces(cause.to_string());
+    let refused = |errno: Errno| Refused::Namespaces(io::Error::from(errno).to_string());
     if geteuid().is_root() {
         setgroups(&[]).step("drop root's groups")?;
     }
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGCHLD]);
     signals.thread_block().step("block signals")?;
-    let (mut mapped, mut announce) = io::pipe().step("make a pipe")?;
+    let (mapped, mut announce) = io::pipe().step("make a pipe")?;
 
-    if let Some(init) = sys::fork(namespaces).map_err(|errno| refused(errno.into()))? {
-        map_user(init).and_then(|()| announce.write_all(&[1])).map_err(refused)?;
+    if let Some(init) = sys::fork(namespaces).map_err(refused)? {
+        let errno = map_user(init).err().map_or(0, |error| error.raw_os_error().unwrap_or(Errno::EIO as i32));
+        let _ = announce.write_all(&[errno as u8]);
         keep(init, &signals);
     }
-    drop(announce);
-    if mapped.read_exact(&mut [0]).is_err() {
-        sys::exit_now(1);
-    }
     // Ubuntu's AppArmor lets the namespaces be made, and withholds the capabilities in them.
-    sethostname(HOSTNAME).and_then(|()| sys::loopback_up()).map_err(|errno| refused(errno.into()))?;
+    sethostname(HOSTNAME).and_then(|()| sys::loopback_up()).map_err(refused)?;
     setsid().step("leave the host's session")?;
-    Ok(Isolation::Own)
+    Ok(Isolation::Own(Mapping(mapped)))
 }
 
 fn map_user(init: Pid) -> io::Result<()> {
@@ -86,7 +86,12 @@ fn keep(init: Pid, signals: &SigSet) -> ! {
 }
 
 /// Under root this gives up the right to read the store, so the view's sources are opened first.
-pub fn become_mapped_user() -> Result<(), Refused> {
+pub fn become_mapped_user(Mapping(mut keeper): Mapping) -> Result<(), Refused> {
+    let mut errno = [0];
+    keeper.read_exact(&mut errno).step("hear from the keeper")?;
+    if errno != [0] {
+        return Err(Refused::Namespaces(io::Error::from_raw_os_error(errno[0].into()).to_string()));
+    }
     let (uid, gid) = (Uid::from_raw(INSIDE_ID), Gid::from_raw(INSIDE_ID));
     setresgid(gid, gid, gid).and_then(|()| setresuid(uid, uid, uid)).step("become the sandbox's user")?;
     // A change of user clears this, so it comes after.

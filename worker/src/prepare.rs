@@ -39,12 +39,13 @@ pub struct Prepared {
 pub fn prepare(plan: &Plan, isolation: Isolation, authority: Authority, cgroup: Cgroup) -> Result<Prepared, Refused> {
     umask(Mode::from_bits_truncate(0o022));
 
+    let own_namespaces = matches!(isolation, Isolation::Own(_));
     match isolation {
-        Isolation::Own => view::build(plan).and_then(|()| furnish::login().step("write /etc"))?,
+        Isolation::Own(mapping) => view::build(plan, mapping).and_then(|()| furnish::login().step("write /etc"))?,
         Isolation::Engine => furnish::link_file_inputs(plan).step("link the inputs")?,
     }
     furnish::essentials(&authority).step("write the CA and the Python module")?;
-    if isolation == Isolation::Own {
+    if own_namespaces {
         view::seal()?;
     }
 
@@ -64,7 +65,7 @@ pub fn prepare(plan: &Plan, isolation: Isolation, authority: Authority, cgroup: 
 
     // Low ports need a capability that the next step drops.
     let network = Network::bind(&plan.tls_ports, authority).step("listen on loopback")?;
-    let confined = confine(plan, isolation)?;
+    let confined = confine(plan, own_namespaces)?;
     let held = Held::fork(plan, confined.ruleset)?;
 
     let system = uname().step("name the kernel")?;

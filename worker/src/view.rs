@@ -29,9 +29,9 @@ enum Source {
 }
 
 /// Leaves the root writable, for furnishing. [`seal`] ends that.
-pub fn build(plan: &Plan) -> Result<(), Refused> {
+pub fn build(plan: &Plan, mapping: isolate::Mapping) -> Result<(), Refused> {
     let sources = open_sources(plan)?;
-    isolate::become_mapped_user()?;
+    isolate::become_mapped_user(mapping)?;
 
     // Any folder will do as a mount point: this mount is seen by nobody else.
     filesystem("tmpfs", "/tmp", PLAIN, "mode=755,size=4m")?;

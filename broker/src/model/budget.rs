@@ -49,6 +49,8 @@ fn nanos(charge: Charge) -> u64 {
 pub(crate) struct Demand {
     /// Whether it counts against `max_calls`. A fallback's attempt does not count again.
     pub is_new_call: bool,
+    /// It only counts tokens.
+    pub is_free: bool,
     pub input_tokens: u64,
     pub output_cap: u64,
     /// Below this cap no useful answer fits.
@@ -57,6 +59,9 @@ pub(crate) struct Demand {
     /// For a million tokens of input and of output.
     pub rates: Option<(u64, u64)>,
 }
+
+/// Counting tokens costs nothing, and still must not go on for ever.
+const FREE_CALLS_PER_CALL: u64 = 10;
 
 /// A token budget is a money budget in which every token costs one.
 const TOKEN_RATES: (u64, u64) = (1_000_000, 1_000_000);
@@ -112,6 +117,7 @@ impl fmt::Display for Budget {
 #[derive(Clone, Copy, Debug, Default)]
 struct SlotAccounts {
     calls: u64,
+    free_calls: u64,
     tokens: Account,
     usd: Account,
 }
@@ -156,7 +162,8 @@ impl Books {
     ) -> Decision {
         let mut accounts = lock(&self.accounts);
         let (run, own) = accounts.of(sandbox, name);
-        if demand.is_new_call && own.calls >= slot.max_calls {
+        let is_out_of_free_calls = demand.is_free && own.free_calls / FREE_CALLS_PER_CALL >= slot.max_calls;
+        if is_out_of_free_calls || (demand.is_new_call && own.calls >= slot.max_calls) {
             return Decision::Exhausted(Budget::Calls(slot.max_calls));
         }
         let in_usd =
@@ -185,6 +192,7 @@ impl Books {
             usd: demand.rates.map(|rates| Usd(demand.cost(alone, rates))),
         };
         own.calls += u64::from(demand.is_new_call);
+        own.free_calls += u64::from(demand.is_free);
         own.tokens.hold(reserved.tokens);
         [&mut own.usd, run]
             .into_iter()

@@ -123,6 +123,7 @@ impl ModelRequest {
             + PICTURE_TOKENS * (extras.images + extras.documents);
         Ok(Demand {
             is_new_call: !self.operation.is_free(),
+            is_free: self.operation.is_free(),
             input_tokens: if self.operation.is_free() { 0 } else { input_tokens },
             output_cap,
             least_output_cap: least.min(output_cap),

@@ -19,7 +19,7 @@ mod search;
 use std::io;
 
 use clap::{Parser, Subcommand};
-use openchia::{Result, config::Config, home::Home, store::recovery, terminal::escape_lines};
+use openchia::{Result, config::Config, home::Home, launch::HeadStart, store::recovery, terminal::escape_lines};
 use openchia_protocol::evidence::Ending;
 
 /// Runs agent code with no network and no secrets, and signs what it did.
@@ -96,28 +96,35 @@ pub struct Shell {
     home: Home,
     config: Config,
     json: bool,
+    head_start: HeadStart,
 }
 
 /// The process's exit code.
 type Exit = Result<u8>;
 
 pub fn main() -> u8 {
+    let command = std::env::args_os().skip(1).find(|word| word != "--json").unwrap_or_default();
     // A run's caller must be able to tell our failures from the program's.
-    let runs_a_program = std::env::args_os()
-        .skip(1)
-        .find(|word| word != "--json")
-        .is_some_and(|word| ["run", "exec", "replay", "resume"].iter().any(|name| word == *name));
+    let runs_a_program = ["run", "exec", "replay", "resume"].iter().any(|name| command == *name);
     let failure = |usual| if runs_a_program { Ending::OUR_FAILURE } else { usual };
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
-        Err(error) => {
-            let _ = error.print();
-            return if error.use_stderr() { failure(2) } else { 0 };
-        }
-    };
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().expect("the kernel gives an event queue");
-    let outcome = runtime.block_on(dispatch(cli));
+    let outcome = runtime.block_on(async {
+        let home = Home::locate();
+        let config = home.as_ref().map_err(Clone::clone).and_then(Config::load);
+        // Before the arguments are parsed, which takes as long as the worker needs for its namespaces.
+        let head_start = match (&home, &config, run::Launch::likely_executor()) {
+            (Ok(home), Ok(config), Some(choice)) if runs_a_program => HeadStart::new(home, config, choice),
+            _ => HeadStart::default(),
+        };
+        match Cli::try_parse() {
+            Ok(cli) => dispatch(cli, home?, config, head_start).await,
+            Err(error) => {
+                let _ = error.print();
+                Ok(if error.use_stderr() { failure(2) } else { 0 })
+            }
+        }
+    });
     std::mem::forget(runtime);
     outcome.unwrap_or_else(|error| {
         let next = error.next_step.map(|step| format!("  next: {}\n", escape_lines(&step))).unwrap_or_default();
@@ -129,19 +136,18 @@ pub fn main() -> u8 {
     })
 }
 
-async fn dispatch(Cli { command, json }: Cli) -> Exit {
-    let home = Home::locate()?;
+async fn dispatch(Cli { command, json }: Cli, home: Home, config: Result<Config>, head_start: HeadStart) -> Exit {
     let config = match &command {
         Command::Completions(arguments) => return arguments.print(),
         Command::Man(arguments) => return arguments.print(),
         Command::Schema(arguments) => return arguments.print(),
         Command::Init(arguments) => return arguments.run(&home, json),
         // It reports a bad config itself.
-        Command::Doctor(_) => Config::load(&home).unwrap_or_default(),
-        _ => Config::load(&home)?,
+        Command::Doctor(_) => config.unwrap_or_default(),
+        _ => config?,
     };
     recovery::recover(&home, &config).await?;
-    let shell = &Shell { home, config, json };
+    let shell = &Shell { home, config, json, head_start };
     match command {
         Command::Run(arguments) => arguments.run(shell).await,
         Command::Exec(arguments) => arguments.run(shell).await,

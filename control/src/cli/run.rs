@@ -13,7 +13,7 @@ use clap::{
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use openchia::{
     Error, Fault, Result,
-    launch::{HeadStart, choice::Choice},
+    launch::choice::Choice,
     package::{Admitted, Package, admit},
     run::{self, Console, Request, Sealed, deliver},
     store::{StoredRun, blobs::Blobs, gc, live, recovery},
@@ -21,6 +21,8 @@ use openchia::{
 use openchia_protocol::{limits::SomeLimits, text::Name, units::Usd};
 
 use super::{Exit, Shell, console::console, packages, print, receipt};
+
+const EXECUTOR_VARIABLE: &str = "OPENCHIA_RUN_EXECUTOR";
 
 #[derive(Args)]
 pub struct Run {
@@ -68,7 +70,7 @@ pub struct Launch {
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// auto, systemd, native or container
-    #[arg(long, env = "OPENCHIA_RUN_EXECUTOR", default_value = "auto")]
+    #[arg(long, env = EXECUTOR_VARIABLE, default_value = "auto")]
     pub executor: Choice,
     /// Print no receipt unless something went wrong
     #[arg(long, short)]
@@ -96,13 +98,11 @@ fn input(text: OsString) -> Result<(Name, PathBuf), String> {
 
 impl Run {
     pub async fn run(self, shell: &Shell) -> Exit {
-        let head_start = HeadStart::new(&shell.home, &shell.config, self.launch.executor);
         let package = Package::find(&shell.home, &shell.config, &self.package).await?;
         let admitted = admit_or_ask(shell, package, !self.args.is_empty(), self.budget).await?;
         let command = admitted.package.manifest.command.iter().map(Into::into).chain(self.args).collect();
         let request = Request {
             inputs: self.inputs.named,
-            head_start,
             budget: self.budget,
             ..Request::new(admitted, command, self.launch.executor)
         };
@@ -112,7 +112,6 @@ impl Run {
 
 impl Exec {
     pub async fn run(self, shell: &Shell) -> Exit {
-        let head_start = HeadStart::new(&shell.home, &shell.config, self.launch.executor);
         let mut limits = SomeLimits::default();
         for limit in &self.limits {
             let unpaired =
@@ -122,11 +121,8 @@ impl Exec {
         }
         let package = Package::for_command(&shell.home, &shell.config, &self.command, &self.files, limits)?;
         let admitted = admit_or_ask(shell, package, false, None).await?;
-        let request = Request {
-            inputs: self.inputs.named,
-            head_start,
-            ..Request::new(admitted, self.command, self.launch.executor)
-        };
+        let request =
+            Request { inputs: self.inputs.named, ..Request::new(admitted, self.command, self.launch.executor) };
         Ok(self.launch.run(shell, request, console(self.launch.quiet)?).await?.ending.exit_code)
     }
 }
@@ -141,12 +137,20 @@ pub async fn admit_or_ask(shell: &Shell, package: Package, has_args: bool, budge
 }
 
 impl Launch {
+    /// A guess from the raw arguments. A wrong one only wastes a head start.
+    pub fn likely_executor() -> Option<Choice> {
+        let words = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).take_while(|word| word != "--");
+        let words: Vec<_> = words.flat_map(|word| word.splitn(2, '=').map(String::from).collect::<Vec<_>>()).collect();
+        let named = words.into_iter().skip_while(|word| word != "--executor").nth(1);
+        named.or_else(|| std::env::var(EXECUTOR_VARIABLE).ok()).unwrap_or_default().parse().ok()
+    }
+
     pub async fn run(&self, shell: &Shell, request: Request, console: Console) -> Result<Sealed> {
         self.out.as_deref().map(deliver::check_folder).transpose()?;
         // Each open exchange holds a socket and may hold a file.
         let _ = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(10_240)), hard));
-        let sealed = run::run(&shell.home, &shell.config, request, console).await?;
+        let sealed = run::run(&shell.home, &shell.config, request, console, &shell.head_start).await?;
 
         let folder = self.out.as_deref().map(|pattern| deliver::folder_for(pattern, &sealed.run.id));
         let deliver = |folder: &PathBuf| {

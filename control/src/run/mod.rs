@@ -55,7 +55,6 @@ pub struct Request {
     pub budget: Option<Usd>,
     /// For a replay or a resume, which bring their own inputs.
     pub again: Option<again::Again>,
-    pub head_start: launch::HeadStart,
 }
 
 impl Request {
@@ -68,7 +67,6 @@ impl Request {
             default_image: launch::default_image(),
             budget: None,
             again: None,
-            head_start: Default::default(),
         }
     }
 }
@@ -101,7 +99,13 @@ pub struct Sealed {
 }
 
 /// An error means that nothing was started, or that the evidence could not be sealed.
-pub async fn run(home: &Home, config: &Config, request: Request, mut console: Console) -> Result<Sealed> {
+pub async fn run(
+    home: &Home,
+    config: &Config,
+    request: Request,
+    mut console: Console,
+    head_start: &launch::HeadStart,
+) -> Result<Sealed> {
     let Request { admitted, command, .. } = &request;
     let package = &admitted.package;
     let candidates = request.executor.candidates(home, config, package.image.is_some())?;
@@ -168,22 +172,33 @@ pub async fn run(home: &Home, config: &Config, request: Request, mut console: Co
         snapshots: &plan.snapshots,
         image: package.image.as_ref(),
         default_image: &request.default_image,
-        head_start: &request.head_start,
+        head_start,
         host_runtime: host_runtime.as_ref(),
     };
 
+    // The host has nothing else to do while the worker builds the sandbox, so it syncs then.
+    let establishing = tokio::task::spawn_blocking({
+        let journal = journal.clone();
+        move || journal.establish()
+    });
+    let launched = handshake::launch(&order, candidates, &plan, &admitted.authority, &mut console.stops).await;
+    let established = establishing.await.expect("a sync does not panic");
+
     let mut refusal = None;
-    let (ending, removal) =
-        match handshake::launch(&order, candidates, &plan, &admitted.authority, &mut console.stops).await {
-            Err(Failure::Ended(ending)) => (ending, None),
-            Err(Failure::Refused(error)) => (Ending::because(Status::Failed, refusal.insert(error).in_full()), None),
-            Ok(mut ready) => {
-                let attendance = session::Attendance { context: &context, broker: &broker, marker: &marker, console };
-                let ending =
-                    session::attend(ready.link, &mut *ready.sandbox, ready.record, ready.is_remote, attendance).await;
-                (ending, Some(ready.sandbox.remove()))
-            }
-        };
+    let (ending, removal) = match (launched, established) {
+        (Err(Failure::Ended(ending)), _) => (ending, None),
+        (Err(Failure::Refused(error)), _) => (Ending::because(Status::Failed, refusal.insert(error).in_full()), None),
+        (Ok(ready), Err(error)) => {
+            drop(ready.link);
+            (session::cannot_write(error), Some(ready.sandbox.remove()))
+        }
+        (Ok(mut ready), Ok(())) => {
+            let attendance = session::Attendance { context: &context, broker: &broker, marker: &marker, console };
+            let ending =
+                session::attend(ready.link, &mut *ready.sandbox, ready.record, ready.is_remote, attendance).await;
+            (ending, Some(ready.sandbox.remove()))
+        }
+    };
     // The sandbox is torn down while the evidence goes to disk.
     let sealed = journal
         .record(None, Event::Ended(ending.clone()))

@@ -38,6 +38,7 @@ pub struct BlobWriter {
 #[derive(Default)]
 struct State {
     pack: Option<(File, u64)>,
+    synced_pack_bytes: u64,
     recent: HashSet<Digest>,
     unsynced: HashSet<PathBuf>,
 }
@@ -106,7 +107,9 @@ impl BlobWriter {
     /// The files that are not yet known to be on disk.
     pub fn take_unsynced(&self) -> impl Iterator<Item = io::Result<File>> + use<> {
         let mut state = lock(&self.state);
-        let pack = state.pack.as_ref().map(|(pack, _)| pack.try_clone());
+        let State { pack, synced_pack_bytes, .. } = &mut *state;
+        let pack = pack.as_ref().filter(|(_, length)| std::mem::replace(synced_pack_bytes, *length) < *length);
+        let pack = pack.map(|(pack, _)| pack.try_clone());
         pack.into_iter().chain(std::mem::take(&mut state.unsynced).into_iter().map(File::open))
     }
 }

@@ -17,11 +17,7 @@ use super::{
     blobs::BlobWriter,
     ledger::{Fact, Ledger},
 };
-use crate::{
-    OnFile, Result,
-    home::{open_log, sync_parent},
-    lock,
-};
+use crate::{OnFile, Result, home::open_log, lock};
 
 pub struct Journal {
     pub run: StoredRun,
@@ -74,6 +70,13 @@ impl Journal {
         Ok(())
     }
 
+    /// Puts the run's folder, its files' names and what they hold so far on disk. Call it once, early.
+    pub fn establish(&self) -> io::Result<()> {
+        let files = self.blobs.take_unsynced().chain([self.file.try_clone()]);
+        files.chain(self.run.folder.ancestors().take(2).map(File::open)).try_for_each(|file| file?.sync_data())?;
+        self.synced.try_lock().map(|mut synced| *synced = lock(&self.state).bytes).map_err(io::Error::other)
+    }
+
     /// Whether there are records that no sync has been started for.
     pub fn needs_sync(&self) -> bool {
         self.synced.try_lock().is_ok_and(|synced| *synced < lock(&self.state).bytes)
@@ -85,16 +88,7 @@ impl Journal {
         let mut synced = self.synced.lock().await;
         if *synced < needed {
             let (file, bytes) = (self.file.clone(), lock(&self.state).bytes);
-            // The first sync also makes the file's name last.
-            let new_name = (*synced == 0).then(|| self.run.journal_file());
-            let sync = move || {
-                new_name
-                    .iter()
-                    .flat_map(|name| name.ancestors().take(2))
-                    .try_for_each(sync_parent)
-                    .and_then(|()| file.sync_data())
-            };
-            tokio::task::spawn_blocking(sync).await??;
+            tokio::task::spawn_blocking(move || file.sync_data()).await??;
             *synced = bytes;
         }
         Ok(())
@@ -123,20 +117,12 @@ impl Journal {
         seal.write_all(&envelope).and_then(|()| fs::rename(&staged, &path)).on("write", &path)?;
         let ledger = ledger.append(Fact::Sealed { run: claim.run, seal: Digest::of(&envelope) })?;
 
-        // Side by side, and after everything is written, so that one commit of the file system serves all.
-        let sync = |files: &mut dyn Iterator<Item = io::Result<File>>| {
-            for file in files {
-                file?.sync_data()?;
-            }
-            io::Result::Ok(())
-        };
-        let synced = std::thread::scope(|scope| {
-            let content = scope.spawn(|| sync(&mut self.blobs.take_unsynced().chain([Ok(ledger)])));
-            let journal = scope.spawn(|| self.file.sync_data());
-            let own = sync(&mut [Ok(seal)].into_iter().chain(self.run.folder.ancestors().take(2).map(File::open)));
-            [content, journal].into_iter().try_for_each(|thread| thread.join().expect("a sync does not panic")).and(own)
-        });
-        synced.on("sync", &self.run.folder)?;
+        // Everything is written before anything is synced, so that one commit of the file system serves all.
+        let files = [Ok(seal), Ok(ledger), self.file.try_clone()].into_iter().chain(self.blobs.take_unsynced());
+        files
+            .chain([File::open(&self.run.folder)])
+            .try_for_each(|file| file?.sync_data())
+            .on("sync", &self.run.folder)?;
         Ok(summary)
     }
 }

@@ -96,5 +96,6 @@ fn seal_remains(run: StoredRun, ledger: &Ledger) -> Result<()> {
     for name in names_in(&run.folder)?.iter().filter(|name| name.starts_with("partial-")) {
         fs::remove_file(run.folder.join(name))?;
     }
+    journal.establish().on("sync", &run.folder)?;
     journal.seal(ledger).map(drop)
 }

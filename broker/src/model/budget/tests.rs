@@ -7,6 +7,7 @@ const RATES: (u64, u64) = (3_000_000_000, 15_000_000_000);
 fn demand(input_tokens: u64, output_cap: u64) -> Demand {
     Demand {
         is_new_call: true,
+        is_free: false,
         input_tokens,
         output_cap,
         least_output_cap: output_cap.min(16),
