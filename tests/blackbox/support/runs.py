@@ -10,7 +10,7 @@ first = openchia.ask("What is " + open("/inputs/topic").read() + "?")
 messages = [{"role": "user", "content": "Go on."}]
 print(first, call("messages", stream=True, messages=messages)[0], sys.stdin.read(), sys.argv[1:])
 open("/out/answer.txt", "w").write(first)
-open("/out/large.bin", "wb").write(bytes(range(256)) * 400)
+open("/out/large.bin", "wb").write(bytes(range(256)) * 260)
 openchia.result({"said": first})
 """
 
