@@ -9,7 +9,7 @@ pub mod launch;
 pub mod package;
 pub mod review;
 pub mod run;
-mod runtime;
+pub mod runtime;
 pub mod store;
 pub mod terminal;
 mod yaml;

@@ -36,7 +36,7 @@ pub struct Order<'a> {
     pub default_image: &'a str,
     pub head_start: &'a HeadStart,
     /// Resolved whenever a launcher that uses the host's own files may be tried.
-    pub(crate) host_runtime: Option<&'a HostRuntime>,
+    pub host_runtime: Option<&'a HostRuntime>,
 }
 
 /// A native worker that was started before admission, so that the two overlap.
