@@ -4,22 +4,18 @@
 //! SIGTERM kills the sandbox, so that its own exit means that nothing is left.
 
 use std::{
-    fs::{self, File},
+    fs,
     io::{self, PipeReader, Read, Write},
-    os::fd::OwnedFd,
-    thread::{self, JoinHandle},
 };
 
 use nix::{
     errno::Errno,
-    fcntl::{OFlag, openat},
-    sched::{CloneFlags, setns, unshare},
+    sched::CloneFlags,
     sys::{
         prctl,
         signal::{SigSet, Signal, kill},
-        stat::Mode,
     },
-    unistd::{Pid, getegid, geteuid, setgroups, sethostname, setsid},
+    unistd::{Gid, Pid, Uid, getegid, geteuid, setgroups, sethostname, setresgid, setresuid, setsid},
 };
 
 use crate::{
@@ -36,12 +32,9 @@ pub const HOSTNAME: &str = "sandbox";
 /// Brings the keeper's word that the user is mapped. Nothing waits for it until it has to.
 pub struct Mapping(PipeReader);
 
-/// The slowest namespace to make, so a thread makes it while the view is built.
-pub struct NewNetwork(JoinHandle<nix::Result<OwnedFd>>);
-
 pub enum Isolation {
     /// The worker made the namespaces, and builds its own view.
-    Own(Mapping, NewNetwork),
+    Own(Mapping),
     /// An engine did both.
     Engine,
 }
@@ -51,9 +44,11 @@ pub fn enter() -> Result<Isolation, Refused> {
     let namespaces = CloneFlags::CLONE_NEWUSER
         | CloneFlags::CLONE_NEWNS
         | CloneFlags::CLONE_NEWPID
+        | CloneFlags::CLONE_NEWNET
         | CloneFlags::CLONE_NEWIPC
         | CloneFlags::CLONE_NEWUTS
         | CloneFlags::CLONE_NEWCGROUP;
+    let refused = |errno: Errno| Refused::Namespaces(io::Error::from(errno).to_string());
     if geteuid().is_root() {
         setgroups(&[]).step("drop root's groups")?;
     }
@@ -67,30 +62,9 @@ pub fn enter() -> Result<Isolation, Refused> {
         keep(init, &signals);
     }
     // Ubuntu's AppArmor lets the namespaces be made, and withholds the capabilities in them.
-    sethostname(HOSTNAME).map_err(refused)?;
+    sethostname(HOSTNAME).and_then(|()| sys::loopback_up()).map_err(refused)?;
     setsid().step("leave the host's session")?;
-    // Opened now, because the view is about to change under that thread.
-    let processes = File::open("/proc").step("open /proc")?;
-    let network = thread::Builder::new().spawn(move || make_network(&processes)).step("start a thread")?;
-    Ok(Isolation::Own(Mapping(mapped), NewNetwork(network)))
-}
-
-fn refused(errno: Errno) -> Refused {
-    Refused::Namespaces(io::Error::from(errno).to_string())
-}
-
-fn make_network(processes: &File) -> nix::Result<OwnedFd> {
-    unshare(CloneFlags::CLONE_NEWNET)?;
-    sys::loopback_up()?;
-    openat(processes, "thread-self/ns/net", OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())
-}
-
-impl NewNetwork {
-    /// After this the worker has one thread again.
-    pub fn enter(self) -> Result<(), Refused> {
-        let namespace = self.0.join().expect("the thread does not panic");
-        namespace.and_then(|namespace| setns(namespace, CloneFlags::CLONE_NEWNET)).map_err(refused)
-    }
+    Ok(Isolation::Own(Mapping(mapped)))
 }
 
 fn map_user(init: Pid) -> io::Result<()> {
@@ -118,7 +92,8 @@ pub fn become_mapped_user(Mapping(mut keeper): Mapping) -> Result<(), Refused> {
     if errno != [0] {
         return Err(Refused::Namespaces(io::Error::from_raw_os_error(errno[0].into()).to_string()));
     }
-    sys::set_thread_ids(INSIDE_ID).step("become the sandbox's user")?;
+    let (uid, gid) = (Uid::from_raw(INSIDE_ID), Gid::from_raw(INSIDE_ID));
+    setresgid(gid, gid, gid).and_then(|()| setresuid(uid, uid, uid)).step("become the sandbox's user")?;
     // A change of user clears this, so it comes after.
     prctl::set_pdeathsig(Signal::SIGKILL).step("follow the keeper")
 }

@@ -1,5 +1,5 @@
 //! PID 1 of a sandbox. It confines the program, turns its HTTP into frames on stdin and stdout,
-//! and reaps it. From the fork on it has one thread, so that it may fork and no other id names it.
+//! and reaps it. It has one thread, so that it may fork and so that no other id names it.
 #![deny(unsafe_code)]
 
 mod cgroup;

@@ -39,17 +39,14 @@ pub struct Prepared {
 pub fn prepare(plan: &Plan, isolation: Isolation, authority: Authority, cgroup: Cgroup) -> Result<Prepared, Refused> {
     umask(Mode::from_bits_truncate(0o022));
 
-    let own_namespaces = matches!(isolation, Isolation::Own(..));
-    let essentials = || furnish::essentials(&authority).step("write the CA and the Python module");
+    let own_namespaces = matches!(isolation, Isolation::Own(_));
     match isolation {
-        Isolation::Own(mapping, network) => {
-            view::build(plan, mapping)?;
-            furnish::login().step("write /etc")?;
-            essentials()?;
-            view::seal()?;
-            network.enter()?;
-        }
-        Isolation::Engine => furnish::link_file_inputs(plan).step("link the inputs").and_then(|()| essentials())?,
+        Isolation::Own(mapping) => view::build(plan, mapping).and_then(|()| furnish::login().step("write /etc"))?,
+        Isolation::Engine => furnish::link_file_inputs(plan).step("link the inputs")?,
+    }
+    furnish::essentials(&authority).step("write the CA and the Python module")?;
+    if own_namespaces {
+        view::seal()?;
     }
 
     // Checked through the mounts that the program will read.

@@ -30,7 +30,7 @@ pub fn default_signal(signal: libc::c_int) {
 
 /// Forks into new namespaces. The child gets `None`.
 pub fn fork(namespaces: CloneFlags) -> nix::Result<Option<Pid>> {
-    // SAFETY: the worker has one thread whenever it forks, so no lock is held in the copy. With a null stack this is a fork.
+    // SAFETY: the worker has one thread, so no lock is held in the copy. With a null stack this is a fork.
     let pid = unsafe { libc::syscall(libc::SYS_clone, namespaces.bits() | libc::SIGCHLD, 0, 0, 0, 0) };
     Errno::result(pid).map(|pid| (pid != 0).then(|| Pid::from_raw(pid as i32)))
 }
@@ -53,14 +53,6 @@ pub fn share_memory(first: u64, second: u64) -> bool {
     const KCMP_VM: libc::c_int = 1;
     // SAFETY: it takes no pointer.
     unsafe { libc::syscall(libc::SYS_kcmp, first, second, KCMP_VM, 0, 0) == 0 }
-}
-
-/// Sets the user and group of this thread alone. libc's wrappers would wait for the thread that makes the network.
-pub fn set_thread_ids(id: u32) -> nix::Result<()> {
-    [libc::SYS_setresgid, libc::SYS_setresuid].into_iter().try_for_each(|call| {
-        // SAFETY: it takes no pointer.
-        Errno::result(unsafe { libc::syscall(call, id, id, id) }).map(drop)
-    })
 }
 
 pub fn loopback_up() -> nix::Result<()> {
