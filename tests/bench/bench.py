@@ -326,7 +326,7 @@ class Bench:
             print(f"\nWith {stored:,} stored runs\n  building the index: {timed(chia, [self.openchia, 'runs']):.0f} ms")
             for name, words in commands.items():
                 print(
-                    f"  {name}: {statistics.median(timed(chia, [self.openchia, *words]) for _ in range(15)):.1f} ms",
+                    f"  {name}: {statistics.median(timed(chia, [self.openchia, *words]) for _ in range(9)):.1f} ms",
                     flush=True,
                 )
 
