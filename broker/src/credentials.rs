@@ -88,6 +88,7 @@ impl Credentials {
 
     async fn fetch(&self, source: &Source) -> Result<SecretString, String> {
         match source {
+            Source::Known(secret) => Ok(secret.clone()),
             Source::Variable(name) => env::var(&**name).map(Into::into).map_err(|_| format!("set the variable {name}")),
             Source::File(path) => {
                 let mut text = String::new();

@@ -42,7 +42,11 @@ fn find_rule<'a>(broker: &'a Broker, head: &RequestHead) -> Result<(&'a Rule, Ta
     if head.header("upgrade").is_some_and(|to| to != b"h2c") || head.method == "CONNECT" {
         return Err(Failure::denied("tunnels and WebSockets are not carried: use plain HTTPS requests"));
     }
-    if !head.tls {
+    let is_plain_registry = || {
+        let endpoint = head.authority.parse();
+        broker.host.settings().is_ok_and(|now| endpoint.is_ok_and(|endpoint| now.egress.plain_http.contains(&endpoint)))
+    };
+    if !head.tls && !is_plain_registry() {
         return Err(Failure::denied("plain http is not carried: use https"));
     }
     let target = Target::parse(&head.authority, &head.target).map_err(Failure::denied)?;
@@ -164,6 +168,9 @@ async fn perform(exchange: &mut Exchange<'_>, mut body: Incoming) -> Result<(), 
 
     let mut request =
         reqwest::Request::new(exchange.head.method.parse().expect("a rule's method"), target.url().clone());
+    if !exchange.head.tls {
+        request.url_mut().set_scheme("http").expect("one web scheme can replace the other");
+    }
     let headers = request.headers_mut();
     *headers = headers::for_server(&exchange.head.headers);
     // A part of a compressed body cannot be decoded, and its length would mislead.

@@ -6,9 +6,11 @@ use http::HeaderName;
 use openchia_protocol::{
     endpoint::{Endpoint, Host},
     keywords,
-    text::{Name, Variable, one_or_many, or_default},
+    text::{Name, Variable, one_or_many},
     units::{Span, Usd},
 };
+use schemars::JsonSchema;
+use secrecy::SecretString;
 use serde::{Deserialize, Deserializer, de::Error};
 use url::Url;
 
@@ -24,16 +26,13 @@ pub struct Settings {
     pub max_usd_per_day: Option<Usd>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields, default)]
+#[derive(Clone, Debug)]
 pub struct Egress {
-    #[serde(deserialize_with = "one_or_many")]
     pub allowed_hosts: Vec<Endpoint>,
-    #[serde(deserialize_with = "one_or_many")]
     pub private_hosts: Vec<Host>,
-    #[serde(deserialize_with = "one_or_many")]
+    /// Registries that the operator named with `http://`. No package's rule ever reaches one.
+    pub plain_http: Vec<Endpoint>,
     pub ca_files: Vec<PathBuf>,
-    #[serde(deserialize_with = "or_default")]
     pub credentials: BTreeMap<Name, Credential>,
     pub proxy: Option<Proxy>,
     /// How long a server may be silent.
@@ -45,6 +44,7 @@ impl Default for Egress {
         Self {
             allowed_hosts: Vec::new(),
             private_hosts: Vec::new(),
+            plain_http: Vec::new(),
             ca_files: Vec::new(),
             credentials: BTreeMap::new(),
             proxy: None,
@@ -53,18 +53,20 @@ impl Default for Egress {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Proxy {
     #[serde(deserialize_with = "web_url")]
+    #[schemars(with = "String")]
     pub url: Url,
     pub credential: Option<Name>,
     #[serde(default, deserialize_with = "one_or_many")]
     pub bypass: Vec<Host>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "CredentialKeys")]
+#[schemars(with = "CredentialKeys")]
 pub struct Credential {
     pub source: Source,
     pub hosts: Vec<Endpoint>,
@@ -74,16 +76,21 @@ pub struct Credential {
     pub username: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub enum Source {
+    /// Read from the settings of the user's own pip or npm.
+    Known(SecretString),
     File(PathBuf),
     Variable(Variable),
-    Command { words: Vec<String>, refresh: Span },
+    Command {
+        words: Vec<String>,
+        refresh: Span,
+    },
 }
 
 keywords!(SourceKind, "a kind of credential" { File = "bearer_token_file", Variable = "env", Command = "command" });
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct CredentialKeys {
     kind: SourceKind,
@@ -121,12 +128,13 @@ impl TryFrom<CredentialKeys> for Credential {
 keywords!(CapField, "a field that caps output" { MaxTokens = "max_tokens", MaxCompletionTokens = "max_completion_tokens" });
 
 /// Where the slot of the same name is served.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
     #[serde(deserialize_with = "one_or_many")]
     pub api_mode: Vec<Api>,
     #[serde(deserialize_with = "web_url")]
+    #[schemars(with = "String")]
     pub base_url: Url,
     pub model: String,
     pub credential: Option<Name>,
@@ -156,7 +164,7 @@ fn web_url<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Url, D::Error> 
     Ok(url)
 }
 
-pub(crate) fn endpoint_of(url: &Url) -> Endpoint {
+pub fn endpoint_of(url: &Url) -> Endpoint {
     Endpoint::of(url).expect("a web URL has a host and a port")
 }
 

@@ -1,11 +1,11 @@
 //! Tries each launcher for real, and checks what runs depend on.
 
-use std::{ffi::OsString, fs, path::Path};
+use std::{fs, path::Path};
 
 use openchia_protocol::{
     evidence::{Executor, Launched, Runtime, Status},
     keywords,
-    limits::{Ceiling, SomeLimits},
+    limits::Ceiling,
 };
 use serde::Serialize;
 
@@ -15,10 +15,10 @@ use crate::{
     home::{Home, create_private_folder, names_in},
     launch::{
         self,
-        choice::{self, Choice},
+        choice::{self, Choice, Site},
         worker::Worker,
     },
-    package::{Package, admit},
+    package::{Admitted, Package},
     run::{self, Console, Request},
     store::{ledger::Ledger, runs_folder},
 };
@@ -108,24 +108,15 @@ async fn trial(home: &Home, config: &Config, executor: Executor) -> Result<Launc
     let records =
         create_private_folder(&folder).and_then(|()| tempfile::tempdir_in(&folder)).on("write to", &folder)?;
     let home = Home { records: records.path().into(), ..home.clone() };
-    // The command is ours, and has no authority.
-    let mut config = config.clone();
-    config.host.require_approval = false;
     let words: &[&str] = if executor == Executor::Container {
         &[launch::WORKER_IN_CONTAINER, "true"]
     } else {
         &["/usr/bin/env", "true"]
     };
-    let command: Vec<OsString> = words.iter().map(Into::into).collect();
-    let admitted = admit(
-        &home,
-        &config,
-        Package::for_command(&home, &config, &command, &[], SomeLimits::default())?,
-        false,
-        None,
-    )?;
-    let request = Request::new(admitted, command, Choice::Named(executor));
-    let sealed = run::run(&home, &config, request, Console::unattended(), &launch::HeadStart::default()).await?;
+    let mut package = Package::of_our_own(&home, "trial", "")?;
+    package.manifest.command = words.iter().map(ToString::to_string).collect();
+    let request = Request::new(Admitted::of_our_own(package, config), Site::new(Choice::Named(executor)));
+    let sealed = run::run(&home, config, request, Console::unattended(), &launch::HeadStart::default()).await?;
     let launched = sealed.summary.launched.filter(|_| sealed.ending.status == Status::Succeeded);
     launched.ok_or_else(|| {
         sealed

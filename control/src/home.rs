@@ -71,6 +71,11 @@ pub fn user_name() -> String {
     nix::unistd::User::from_uid(uid).ok().flatten().map_or_else(|| format!("uid {uid}"), |user| user.name)
 }
 
+/// `None` unless the path starts with `~`.
+pub fn expand_tilde(path: &Path) -> Option<PathBuf> {
+    Some(env::home_dir()?.join(path.strip_prefix("~").ok()?))
+}
+
 pub fn create_private_folder(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
@@ -143,15 +148,21 @@ pub struct Versioned<T> {
 
 impl<T: Serialize + DeserializeOwned> Versioned<T> {
     pub fn encode(value: T) -> Vec<u8> {
-        serde_json::to_vec(&Self { format: 1, value }).expect("it is plain data")
+        Self::encode_as(1, value)
     }
 
     pub fn decode(bytes: &[u8]) -> io::Result<T> {
-        match serde_json::from_slice(bytes)? {
-            Self { format: 1, value } => Ok(value),
-            Self { format, .. } => {
-                Err(io::Error::other(format!("it is in format {format}, which needs a newer openchia")))
-            }
+        Self::decode_as(1, bytes)
+    }
+
+    pub fn encode_as(format: u32, value: T) -> Vec<u8> {
+        serde_json::to_vec(&Self { format, value }).expect("it is plain data")
+    }
+
+    pub fn decode_as(known: u32, bytes: &[u8]) -> io::Result<T> {
+        match serde_json::from_slice::<Versioned<serde::de::IgnoredAny>>(bytes)?.format {
+            format if format == known => Ok(serde_json::from_slice::<Self>(bytes)?.value),
+            format => Err(io::Error::other(format!("it is in format {format}, which needs a newer openchia"))),
         }
     }
 }

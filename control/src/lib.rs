@@ -1,7 +1,9 @@
 //! The host side of openchia: packages, admission, launchers, the run loop and the store.
 #![forbid(unsafe_code)]
 
+pub mod approval;
 pub mod config;
+pub mod dependencies;
 pub mod doctor;
 mod error;
 pub mod home;

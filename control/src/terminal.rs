@@ -125,6 +125,51 @@ impl Meter {
     }
 }
 
+/// Shows a tool's latest line beside a spinner, and remembers its last few for an error.
+#[derive(Clone)]
+pub struct Ticker {
+    bar: indicatif::ProgressBar,
+    tail: std::sync::Arc<std::sync::Mutex<Vec<u8>>>,
+}
+
+impl Ticker {
+    const TAIL_BYTES: usize = 16 << 10;
+    const TAIL_LINES: usize = 16;
+
+    pub fn new(label: String) -> Self {
+        let style = indicatif::ProgressStyle::with_template("{spinner} {prefix} ({elapsed}): {wide_msg}");
+        let bar = indicatif::ProgressBar::new_spinner().with_style(style.expect("the template is well formed"));
+        let bar = bar.with_prefix(label).with_finish(indicatif::ProgressFinish::AndClear);
+        if !bar.is_hidden() {
+            bar.enable_steady_tick(std::time::Duration::from_millis(200));
+        }
+        Self { bar, tail: Default::default() }
+    }
+
+    /// With a margin, so that they cannot pass for ours.
+    pub fn last_lines(&self) -> String {
+        let text = String::from_utf8_lossy(&crate::lock(&self.tail)).into_owned();
+        let lines: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).collect();
+        let shown = |line: &&str| format!("  | {}", line.chars().take(300).collect::<String>());
+        lines[lines.len().saturating_sub(Self::TAIL_LINES)..].iter().map(shown).collect::<Vec<_>>().join("\n")
+    }
+}
+
+impl Write for Ticker {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.bar.set_message(escape(String::from_utf8_lossy(bytes).trim().lines().last().unwrap_or_default()));
+        let mut tail = crate::lock(&self.tail);
+        tail.extend(bytes);
+        let excess = tail.len().saturating_sub(Self::TAIL_BYTES);
+        tail.drain(..excess);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 /// A line of ours on stderr. A closed stderr must not end a run.
 pub fn note(text: impl AsRef<str>) {
     let _ = io::stderr().write_all(format!("openchia: {}\n", escape(text.as_ref())).as_bytes());

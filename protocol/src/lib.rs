@@ -4,6 +4,7 @@
 //! given, and [`tree::Tree::scan`] reads the folder it is given, so that both ends check alike.
 #![forbid(unsafe_code)]
 
+pub mod dependencies;
 mod digest;
 pub mod endpoint;
 pub mod evidence;
@@ -11,6 +12,7 @@ pub mod layout;
 pub mod limits;
 pub mod manifest;
 pub mod policy;
+pub mod receipt;
 pub mod rule;
 pub mod text;
 pub mod tree;

@@ -68,13 +68,19 @@ macro_rules! limits {
         pub struct Limits { $(pub $field: $type),+ }
 
         /// The ceilings that a manifest or a config names.
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
         #[serde(deny_unknown_fields)]
         pub struct SomeLimits { $(#[serde(skip_serializing_if = "Option::is_none")] pub $field: Option<$type>),+ }
 
         impl Limits {
             pub fn describe(&self, ceiling: Ceiling) -> String {
                 match ceiling { $(Ceiling::$ceiling => self.$field.to_string()),+ }
+            }
+        }
+
+        impl From<Limits> for SomeLimits {
+            fn from(limits: Limits) -> Self {
+                Self { $($field: Some(limits.$field)),+ }
             }
         }
 
@@ -94,6 +100,15 @@ macro_rules! limits {
                     found.push(Excess { ceiling: Ceiling::$ceiling, asked: asked.to_string(), allowed: allowed.to_string() });
                 })+
                 found
+            }
+
+            /// The lower of the two, wherever either has a value.
+            pub fn lowest(&self, other: &Self) -> Self {
+                Self { $($field: self.$field.into_iter().chain(other.$field).min()),+ }
+            }
+
+            pub fn describe(&self, ceiling: Ceiling) -> Option<String> {
+                match ceiling { $(Ceiling::$ceiling => self.$field.map(|value| value.to_string())),+ }
             }
 
             /// Fills in the defaults, and lowers each value to `most`.

@@ -9,20 +9,25 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::{
+    dependencies::Ecosystem,
     keywords,
     limits::{self, SomeLimits},
     rule::Rule,
-    text::{Name, Variable, matches_pattern, one_or_many, or_default},
+    text::{Name, Variable, matches_pattern, one_or_many, or_default, parse_scalar},
     units::Usd,
 };
 
 pub const FILE_NAME: &str = "openchia.yaml";
 pub const MAX_RULES: usize = 256;
+pub const MAX_CHECKS: usize = 64;
+/// The name of the packages that `openchia exec` makes.
+pub const ONE_OFF: &str = "exec";
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Manifest {
     #[serde(default, deserialize_with = "known_version")]
+    #[schemars(with = "u32")]
     pub version: (),
     pub name: Name,
     #[serde(deserialize_with = "command")]
@@ -40,6 +45,27 @@ pub struct Manifest {
     pub egress_allowlist: Vec<Rule>,
     #[serde(default, deserialize_with = "slots")]
     pub models: BTreeMap<Name, Slot>,
+    /// Whose files are installed from: python, node or none. Without it, all that the package has.
+    #[serde(default, deserialize_with = "one_or_many")]
+    pub dependencies: Vec<Installer>,
+    /// The approval also binds the whole runtime.
+    #[serde(default)]
+    pub pin_runtime: bool,
+    #[serde(default, deserialize_with = "checks")]
+    pub checks: Vec<Check>,
+}
+
+keywords!(Installer, "a kind of dependencies" { Python = "python", Node = "node", None = "none" });
+
+/// A command that `openchia check` runs with no authority. It passes if it exits with 0.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Check {
+    pub name: Name,
+    #[serde(deserialize_with = "command")]
+    pub command: Vec<String>,
+    /// A bundle in the package, whose recorded answers its requests get.
+    pub against: Option<String>,
 }
 
 keywords!(#[derive(Default)] Workdir, "a workdir" {
@@ -55,7 +81,9 @@ keywords!(#[derive(Default)] Workdir, "a workdir" {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Slot {
+    #[serde(deserialize_with = "parse_scalar")]
     pub max_calls: u64,
+    #[serde(deserialize_with = "parse_scalar")]
     pub max_tokens: u64,
     pub max_usd: Option<Usd>,
     #[serde(deserialize_with = "one_or_many")]
@@ -91,6 +119,23 @@ impl Authority {
 }
 
 impl Manifest {
+    /// A one-off command's files are its data, so nothing is installed from them unless it says so.
+    pub fn installs(&self, ecosystem: Ecosystem) -> bool {
+        match &self.dependencies[..] {
+            [] => &*self.name != ONE_OFF || self.workdir != Workdir::Files,
+            named => named.iter().any(|installer| installer.as_str() == ecosystem.as_str()),
+        }
+    }
+
+    /// Every command that a run may start.
+    pub fn commands(&self) -> impl Iterator<Item = &Vec<String>> {
+        [&self.command].into_iter()
+    }
+
+    pub fn without_authority(&self) -> Self {
+        Self { egress_allowlist: Vec::new(), models: BTreeMap::new(), ..self.clone() }
+    }
+
     pub fn authority(&self) -> Authority {
         Authority { rules: self.egress_allowlist.clone(), models: self.models.clone() }
     }
@@ -139,10 +184,7 @@ fn rules<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Rule>, D::Err
     }
 
     let rules: Vec<Rule> = or_default::<_, Vec<Checked>>(deserializer)?.into_iter().map(|rule| rule.0).collect();
-    let mut names = BTreeSet::new();
-    if let Some(rule) = rules.iter().find(|rule| !names.insert(&rule.name)) {
-        return Err(de::Error::custom(format!("two rules are named `{}`: rename one", rule.name)));
-    }
+    distinct("rules", rules.iter().map(|rule| &rule.name)).map_err(de::Error::custom)?;
     if rules.len() > MAX_RULES {
         return Err(de::Error::custom(format!("more than {MAX_RULES} rules: give a rule a list of prefixes instead")));
     }
@@ -152,4 +194,19 @@ fn rules<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Rule>, D::Err
 fn slots<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Name, Slot>, D::Error> {
     let slots: BTreeMap<Name, Option<Slot>> = or_default(deserializer)?;
     Ok(slots.into_iter().map(|(name, slot)| (name, slot.unwrap_or_default())).collect())
+}
+
+fn checks<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Check>, D::Error> {
+    let checks: Vec<Check> = or_default(deserializer)?;
+    distinct("checks", checks.iter().map(|check| &check.name)).map_err(de::Error::custom)?;
+    if checks.len() > MAX_CHECKS {
+        return Err(de::Error::custom(format!("more than {MAX_CHECKS} checks: let one command run several")));
+    }
+    Ok(checks)
+}
+
+pub fn distinct<'a>(what: &str, names: impl IntoIterator<Item = &'a Name>) -> Result<(), String> {
+    let mut seen = BTreeSet::new();
+    let repeated = names.into_iter().find(|name| !seen.insert(*name));
+    repeated.map_or(Ok(()), |name| Err(format!("two {what} are named `{name}`: rename one")))
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     endpoint::{Endpoint, Host, Path},
     keywords,
-    text::{Name, Variable, one_or_many},
+    text::{Name, Variable, one_or_many, parse_scalar},
     units::Size,
 };
 
@@ -28,7 +28,7 @@ pub struct Rule {
     pub read_only: Option<bool>,
     #[serde(default)]
     pub allow_encoded_slash: bool,
-    #[serde(default = "default_requests")]
+    #[serde(default = "default_requests", deserialize_with = "parse_scalar")]
     pub max_requests: u64,
     #[serde(default = "default_request_bytes")]
     pub max_request_bytes: Size,

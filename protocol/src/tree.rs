@@ -90,7 +90,6 @@ impl Tree {
         serde_json::to_vec(&list.collect::<Vec<_>>()).expect("a listing is plain data")
     }
 
-    /// `None` unless every path is plain, new, and directly in a folder that was listed before it.
     pub fn from_listing(listing: impl io::Read) -> Option<Self> {
         let bytes = |text: String| PathBuf::from(OsString::from_vec(percent_decode_str(&text).collect()));
         let mut tree = Self::default();
@@ -100,16 +99,33 @@ impl Tree {
                 Listed::File { path, digest, executable } => (bytes(path), Node::File { digest, executable }),
                 Listed::Link { path, target } => (bytes(path), Node::Link { target: bytes(target) }),
             };
-            let is_plain =
-                path.as_os_str().as_bytes().split(|byte| *byte == b'/').all(|part| !matches!(part, b"" | b"." | b".."));
-            let has_folder = path
-                .parent()
-                .is_some_and(|parent| parent == Path::new("") || tree.0.get(parent) == Some(&Node::Folder));
-            if !is_plain || !has_folder || tree.0.insert(path, node).is_some() {
-                return None;
-            }
+            tree.add(path, node)?;
         }
         Some(tree)
+    }
+
+    /// `None` unless the path is plain, new, and directly in one of the tree's folders.
+    pub fn add(&mut self, path: PathBuf, node: Node) -> Option<()> {
+        let is_plain =
+            path.as_os_str().as_bytes().split(|byte| *byte == b'/').all(|part| !matches!(part, b"" | b"." | b".."));
+        let has_folder =
+            path.parent().is_some_and(|parent| parent == Path::new("") || self.0.get(parent) == Some(&Node::Folder));
+        (is_plain && has_folder && self.0.insert(path, node).is_none()).then_some(())
+    }
+
+    /// Like [`Tree::add`], and makes the folders on the way.
+    pub fn add_with_folders(&mut self, path: PathBuf, node: Node) -> Option<()> {
+        if let Some(parent) = path.parent().filter(|parent| *parent != Path::new("") && !self.0.contains_key(*parent)) {
+            self.add_with_folders(parent.into(), Node::Folder)?;
+        }
+        self.add(path, node)
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = (&Path, Digest)> {
+        self.0.iter().filter_map(|(path, node)| match node {
+            Node::File { digest, .. } => Some((path.as_path(), *digest)),
+            _ => None,
+        })
     }
 }
 

@@ -36,7 +36,7 @@ impl fmt::Display for Size {
     }
 }
 
-serde_as_text!(Size);
+serde_as_text!(Size, {"type": ["string", "number"]});
 
 /// A length of time above zero and within a year.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,7 +68,7 @@ impl fmt::Display for Span {
     }
 }
 
-serde_as_text!(Span);
+serde_as_text!(Span, {"type": ["string", "number"]});
 
 /// Billionths of a US dollar. Written as an exact decimal number of dollars.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -97,7 +97,7 @@ impl fmt::Display for Usd {
     }
 }
 
-serde_as_text!(Usd);
+serde_as_text!(Usd, {"type": ["string", "number"]});
 
 #[cfg(test)]
 mod tests {

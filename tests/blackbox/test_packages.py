@@ -2,13 +2,13 @@
 
 import json
 import os
-import pty
 import shutil
 import socket
 import subprocess
 
 import pytest
 from support import lab
+from support.terminal import converse
 
 MANIFEST = "name: demo\ncommand: [sh, -c, 'find . ! -type d | sort']\n"
 RULE = "egress_allowlist:\n  - name: api\n    host: api.example.com\n    path_prefix: /v1\n    methods: [GET]\n"
@@ -183,33 +183,19 @@ def test_a_package_without_authority_needs_no_approval_unless_the_operator_says(
     chia("exec", "--", "false", code=125)
 
 
-def on_terminal(chia, *words, answer=None):
-    ours, theirs = pty.openpty()
-    process = chia.start(*words, stdin=theirs, stdout=theirs, stderr=theirs)
-    os.close(theirs)
-    screen = b""
-    try:
-        while piece := os.read(ours, 4096):
-            screen += piece
-            if answer and screen.endswith(b"] "):
-                os.write(ours, answer)
-    except OSError:
-        os.close(ours)
-    return process.wait(), screen.decode()
-
-
 def test_on_a_terminal_the_package_is_shown_and_asked_about(chia):
     chia.write("p/openchia.yaml", 'name: demo\ncommand: [echo, "\\e[2J\\u202egnol\\nMay reach  nothing"]\n' + RULE)
-    code, screen = on_terminal(chia, "run", "p", answer=b"n\n")
-    assert code == 125 and "GET https://api.example.com/v1" in screen
+    screen = converse(chia, "run", "p", answer="n", code=125)
+    assert "GET https://api.example.com/v1" in screen
     assert "\x1b" not in screen and "\u202e" not in screen and screen.count("\nMay reach") == 1
-    assert on_terminal(chia, "run", "p", answer=b"Y\n")[0] == 0 and chia.evidence()["approval"]["review"] == "reviewed"
+    converse(chia, "run", "p", answer="Y")
+    assert chia.evidence()["approval"]["review"] == "reviewed"
 
 
 def test_on_a_terminal_only_colours_pass(chia):
     script = r"printf '\033[31mred\033[0m\033]52;c;aGk=\007\033[2J\033[6n\033Pq\033\\\302\233 end\n'"
     for words in [("exec", "-q", "--", "sh", "-c", script), ("logs", "last")]:
-        assert on_terminal(chia, *words)[1] == "\x1b[31mred\x1b[0m end\r\n\x1b[0m"
+        assert converse(chia, *words) == "\x1b[31mred\x1b[0m end\r\n\x1b[0m"
     assert b"\x1b]52" in chia("logs", "last").raw
 
 
@@ -296,9 +282,9 @@ def test_each_template_runs_as_written(chia, template):
 def test_init_config_names_variables_and_never_copies_them(chia):
     chia.write("home/config.yaml", "other_program: {kept: true}\n")
     chia.env["ANTHROPIC_API_KEY"] = "sk-ant-5ecret"
-    code, screen = on_terminal(chia, "init", "--config", answer=b"anthropic, ollama\n")
+    screen = converse(chia, "init", "--config", answer="anthropic, ollama")
     text = (chia.home / "config.yaml").read_text()
-    assert code == 0 and "ANTHROPIC_API_KEY is set" in screen and "5ecret" not in screen + text and "kept: true" in text
+    assert "ANTHROPIC_API_KEY is set" in screen and "5ecret" not in screen + text and "kept: true" in text
     assert [route["route"] for route in chia.json("models")] == ["claude", "ollama", "writer"]
     assert "already has" in chia("init", "--config", code=1).err
     for names in [[], ["--provider", "openai,anthropic,openrouter,llama-cpp,lm-studio,vllm"]]:

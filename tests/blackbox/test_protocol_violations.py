@@ -45,7 +45,7 @@ VIOLATIONS = {
     "another version": (0, message(CONTROL, 0, 99), "version 99"),
     "no hello": (0, FINISHED, "out of turn"),
     "text": (0, b"Segmentation fault\n", "over the limit"),
-    "a second hello": (1, message(CONTROL, 0, 1), "`hello` came out of turn"),
+    "a second hello": (1, message(CONTROL, 0, 2), "`hello` came out of turn"),
     "a request before start": (1, request(1), "`open` came out of turn"),
     "finished before ready": (1, FINISHED, "`finished` came out of turn"),
     "an oversize frame": (RUNNING, b"\x7f\xff\xff\xff", "over the limit"),
@@ -104,7 +104,7 @@ def test_a_clean_exit_without_the_end_frame_is_no_success(chia):
 
 def test_a_worker_that_only_claims_to_be_confined_fails_inspection(chia):
     ready = message(CONTROL, 2, 9, text("7.0"), text("x86_64"), text("NoNewPrivs:\t1\nSeccomp:\t2"), 0, 0)
-    scripted(chia, 0, message(CONTROL, 0, 1) + ready)
+    scripted(chia, 0, message(CONTROL, 0, 2) + ready)
     chia.write(
         "script.json",
         (chia.folder / "script.json").read_text().replace('"worker": "', '"worker": "/bin/true", "was": "'),

@@ -56,3 +56,20 @@ fn read(file: &File) -> String {
     let length = file.read_at(&mut buffer, 0).unwrap_or(0);
     String::from_utf8_lossy(&buffer[..length]).into()
 }
+
+/// While it lives, what this process forks is what the kernel kills first for memory, so that the worker can report it.
+pub struct FirstToDie(File, String);
+
+impl FirstToDie {
+    pub fn for_children() -> Option<Self> {
+        let file = File::options().read(true).write(true).open("/proc/self/oom_score_adj").ok()?;
+        let before = read(&file);
+        file.write_at(b"1000", 0).ok().map(|_| Self(file, before))
+    }
+}
+
+impl Drop for FirstToDie {
+    fn drop(&mut self) {
+        let _ = self.0.write_at(self.1.as_bytes(), 0);
+    }
+}

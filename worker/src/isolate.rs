@@ -18,7 +18,10 @@ use nix::{
     unistd::{Gid, Pid, Uid, getegid, geteuid, setgroups, sethostname, setresgid, setresuid, setsid},
 };
 
+use openchia_protocol::wire::{Exceeded, OUT_OF_MEMORY};
+
 use crate::{
+    cgroup::Cgroup,
     step::{Refused, Step},
     sys,
 };
@@ -40,7 +43,7 @@ pub enum Isolation {
 }
 
 /// Returns only in the new PID 1, or with the reason that there is none.
-pub fn enter() -> Result<Isolation, Refused> {
+pub fn enter(cgroup: &Cgroup) -> Result<Isolation, Refused> {
     let namespaces = CloneFlags::CLONE_NEWUSER
         | CloneFlags::CLONE_NEWNS
         | CloneFlags::CLONE_NEWPID
@@ -59,7 +62,7 @@ pub fn enter() -> Result<Isolation, Refused> {
     if let Some(init) = sys::fork(namespaces).map_err(refused)? {
         let errno = map_user(init).err().map_or(0, |error| error.raw_os_error().unwrap_or(Errno::EIO as i32));
         let _ = announce.write_all(&[errno as u8]);
-        keep(init, &signals);
+        keep(init, &signals, cgroup);
     }
     // Ubuntu's AppArmor lets the namespaces be made, and withholds the capabilities in them.
     sethostname(HOSTNAME).and_then(|()| sys::loopback_up()).map_err(refused)?;
@@ -74,13 +77,15 @@ fn map_user(init: Pid) -> io::Result<()> {
     fs::write(format!("/proc/{init}/uid_map"), format!("{INSIDE_ID} {uid} 1"))
 }
 
-fn keep(init: Pid, signals: &SigSet) -> ! {
+fn keep(init: Pid, signals: &SigSet, cgroup: &Cgroup) -> ! {
     loop {
         if signals.wait() != Ok(Signal::SIGCHLD) {
             let _ = kill(init, Signal::SIGKILL);
         }
         if let Ok(Some((_, status))) = sys::reap(false) {
-            sys::exit_now(i32::from(status != 0));
+            // Files in scratch belong to no process, so the kernel may have picked the worker to kill.
+            let is_out_of_memory = status != 0 && cgroup.exceeded() == Some(Exceeded::Memory);
+            sys::exit_now(if is_out_of_memory { OUT_OF_MEMORY } else { i32::from(status != 0) });
         }
     }
 }

@@ -28,12 +28,11 @@ use crate::{cgroup::Cgroup, isolate::Isolation, net::Authority, step::Refused};
 fn main() -> ExitCode {
     sys::forget_inheritance();
     // The cgroup's files are opened first, while they are still in sight.
-    let (cgroup, isolation) = match std::env::args().nth(1).as_deref() {
-        Some("native") => (Cgroup::default(), isolate::enter()),
-        Some("service") => {
-            (cgroup::own_folder().map(|folder| Cgroup::open(&folder)).unwrap_or_default(), isolate::enter())
-        }
-        Some("container") => (Cgroup::open(cgroup::ROOT.as_ref()), Ok(Isolation::Engine)),
+    let mode = std::env::args().nth(1);
+    let cgroup = match mode.as_deref() {
+        Some("native") => Cgroup::default(),
+        Some("service") => cgroup::own_folder().map(|folder| Cgroup::open(&folder)).unwrap_or_default(),
+        Some("container") => Cgroup::open(cgroup::ROOT.as_ref()),
         // A program that any image can run, for trials.
         Some("true") => return ExitCode::SUCCESS,
         _ => {
@@ -41,6 +40,7 @@ fn main() -> ExitCode {
             return ExitCode::FAILURE;
         }
     };
+    let isolation = if mode.as_deref() == Some("container") { Ok(Isolation::Engine) } else { isolate::enter(&cgroup) };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.map_err(Broken::from).and_then(|runtime| {
         let outcome = runtime.block_on(serve(isolation, cgroup));

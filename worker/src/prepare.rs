@@ -17,7 +17,7 @@ use openchia_protocol::{
 };
 
 use crate::{
-    cgroup::Cgroup,
+    cgroup::{Cgroup, FirstToDie},
     confine::confine,
     furnish,
     isolate::Isolation,
@@ -51,7 +51,7 @@ pub fn prepare(plan: &Plan, isolation: Isolation, authority: Authority, cgroup: 
 
     // Checked through the mounts that the program will read.
     let mut workspace = Tree::default();
-    for snapshot in &plan.snapshots {
+    for snapshot in plan.snapshots.iter().filter(|snapshot| !snapshot.is_layer) {
         let tree = verified(snapshot)?;
         if let (layout::PACKAGE, Some(except)) = (snapshot.at.as_str(), &plan.copy_package_except) {
             workspace = tree;
@@ -65,8 +65,10 @@ pub fn prepare(plan: &Plan, isolation: Isolation, authority: Authority, cgroup: 
 
     // Low ports need a capability that the next step drops.
     let network = Network::bind(&plan.tls_ports, authority).step("listen on loopback")?;
+    let preference = cgroup.memory_max.and_then(|_| FirstToDie::for_children());
     let confined = confine(plan, own_namespaces)?;
     let held = Held::fork(plan, confined.ruleset)?;
+    drop(preference);
 
     let system = uname().step("name the kernel")?;
     let confinement = Confinement {

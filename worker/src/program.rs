@@ -116,6 +116,10 @@ fn environment(plan: &Plan) -> BTreeMap<String, OsString> {
         defaults.map(|(name, value)| (name.to_owned(), OsString::from(value))).collect();
     variables.extend(plan.env.iter().cloned());
 
+    for (name, folder) in &plan.search_paths {
+        let rest = variables.remove(name).map(|rest| [":".into(), rest]);
+        variables.insert(name.clone(), [folder.into()].into_iter().chain(rest.into_iter().flatten()).collect());
+    }
     let mut append = |name: &str, separator: &str, value: &str| {
         let variable = variables.entry(name.into()).or_default();
         variable.push(if variable.is_empty() { "" } else { separator });

@@ -4,7 +4,7 @@ use openchia_protocol::{evidence::Tokens, units::Usd};
 use serde::{Deserialize, Serialize};
 
 /// Dollars for a million tokens. What is left out takes the dearest usual value.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Price {
     pub input_per_mtok: Usd,

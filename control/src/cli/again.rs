@@ -14,8 +14,8 @@ use openchia::{
 use super::{
     Exit, Shell,
     console::console,
-    proof::Subject,
     run::{Launch, admit_or_ask},
+    verify::Subject,
 };
 
 #[derive(Args)]
@@ -46,10 +46,10 @@ impl Replay {
         let Shell { home, config, .. } = shell;
         let earlier = Earlier::open(home, Evidence::find(home, &self.subject.run)?, &self.subject.trust.keys(shell)?)?;
         let package = match &self.package {
-            Some(changed) => Package::find(home, config, changed).await?,
+            Some(changed) => Package::find(home, config, &self.launch.place.site(), changed).await?,
             None => earlier.package(home)?,
         };
-        let request = earlier.replay(home, config, package, self.launch.executor)?;
+        let request = earlier.replay(home, config, package, self.launch.place.site()).await?;
         let recording = request.again.as_ref().expect("it is a replay").recording.clone();
         let mut console = console(self.launch.quiet)?;
         console.stdin = earlier.stdin()?;
@@ -82,8 +82,15 @@ impl Resume {
         let Shell { home, config, .. } = shell;
         let trusted = key::trusted(home, config, &[])?;
         let earlier = Earlier::open(home, Evidence::of_run(&StoredRun::find(home, &self.run)?)?, &trusted)?;
-        let admitted = admit_or_ask(shell, earlier.package(home)?, earlier.has_args()?, earlier.budget()).await?;
-        let request = earlier.resume(home, &trusted, admitted, self.launch.executor, self.resend)?;
+        let admitted = admit_or_ask(
+            shell,
+            &self.launch.place.site(),
+            earlier.package(home)?,
+            earlier.has_args()?,
+            earlier.budget(),
+        )
+        .await?;
+        let request = earlier.resume(home, config, admitted, self.launch.place.site(), self.resend).await?;
         let mut console = console(self.launch.quiet)?;
         match earlier.stdin()? {
             Some(recorded) if earlier.has_whole_stdin() => console.stdin = Some(recorded),

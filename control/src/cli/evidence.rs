@@ -7,7 +7,7 @@ use openchia::{
     Error, Result,
     review::{Reviewed, difference, readable, report, transcript},
     store::verify::Evidence,
-    terminal::{escape, escape_lines, note},
+    terminal::{escape, note},
 };
 use openchia_protocol::{
     evidence::{Blob, Exchange},
@@ -17,9 +17,9 @@ use serde_json::json;
 
 use super::{
     Exit, Shell,
-    print::{self, Table},
-    proof::{Subject, Trust, write_file},
+    print::{self, Table, quoted, write_file},
     screen,
+    verify::{Subject, Trust},
 };
 
 /// The most of one body that is shown.
@@ -176,11 +176,6 @@ fn one_exchange(shell: &Shell, run: &Reviewed, id: u64) -> Exit {
         );
     }
     print::text(text)
-}
-
-/// The margin keeps a run's text from passing for ours.
-fn quoted(text: &str) -> String {
-    escape_lines(text).lines().map(|line| format!("  | {line}\n")).collect()
 }
 
 fn conversation(shell: &Shell, run: &Reviewed) -> Exit {

@@ -1,20 +1,25 @@
 //! The commands, and what all of them share.
 
 mod again;
+mod approvals;
 mod console;
+mod describe;
 mod evidence;
 mod gc;
 mod init;
+mod ledger;
 mod logs;
 mod machine;
 mod packages;
 mod print;
-mod proof;
 mod providers;
 mod receipt;
 mod run;
 mod screen;
 mod search;
+mod settings;
+mod transfer;
+mod verify;
 
 use std::io;
 
@@ -43,14 +48,28 @@ enum Command {
     Exec(run::Exec),
     /// Start a package, or with --config the operator's config
     Init(init::Init),
-    /// Copy a folder into the store, and print its id
-    Build(packages::Named),
+    /// Copy a folder into the store, install its dependencies, and print its id
+    Build(packages::Build),
     /// Show what a package may do
-    Show(packages::Named),
+    Show(packages::Show),
+    /// Run a package's checks, with no authority
+    Check(packages::Check),
+    /// Show what a package's signed build receipt says
+    Receipt(packages::Named),
+    /// Print a package's bill of materials as CycloneDX
+    Sbom(packages::Named),
     /// Grant a package's authority, for this one digest
-    Approve(packages::Approve),
+    Approve(approvals::Approve),
+    /// Turn a package down, and say why
+    Decline(approvals::Decline),
     /// Withdraw an approval, from live runs too
-    Revoke(packages::Named),
+    Revoke(approvals::Revoke),
+    /// List all that waits for a person
+    Pending,
+    /// Write a package with its receipts and approvals as one file
+    Pack(transfer::Pack),
+    /// Check a packed package, and bring it into the store
+    Import(transfer::Import),
     /// List runs, newest first
     Runs(search::Runs),
     /// Count runs, failures, denials and spend
@@ -70,17 +89,19 @@ enum Command {
     /// Cancel a run: ask, wait, then kill
     Stop(run::Stop),
     /// Check a run or a bundle, offline
-    Verify(proof::Verify),
+    Verify(verify::Verify),
     /// Write a run's evidence as a portable bundle
-    Export(proof::Export),
+    Export(transfer::Export),
     /// List the signed log of approvals, keys and runs
-    Ledger(proof::LedgerCommand),
+    Ledger(ledger::LedgerCommand),
     /// Free space in the store
     Gc(gc::Gc),
-    /// Print the JSON Schema of an evidence format
-    Schema(proof::Schema),
+    /// Show or check the effective config
+    Config(settings::ConfigCommand),
+    /// Print the JSON Schema of a format
+    Schema(settings::Schema),
     /// Print the public key as PEM
-    Key(proof::Key),
+    Key(ledger::Key),
     /// Try each executor, and check the config, credentials and store
     Doctor(machine::Doctor),
     /// List the model routes, and test them
@@ -151,10 +172,18 @@ async fn dispatch(Cli { command, json }: Cli, home: Home, config: Result<Config>
     match command {
         Command::Run(arguments) => arguments.run(shell).await,
         Command::Exec(arguments) => arguments.run(shell).await,
-        Command::Build(arguments) => arguments.build(shell).await,
-        Command::Show(arguments) => arguments.show(shell).await,
+        Command::Build(arguments) => arguments.run(shell).await,
+        Command::Show(arguments) => arguments.run(shell).await,
+        Command::Check(arguments) => arguments.run(shell).await,
+        Command::Receipt(arguments) => arguments.receipt(shell).await,
+        Command::Sbom(arguments) => arguments.sbom(shell).await,
         Command::Approve(arguments) => arguments.run(shell).await,
-        Command::Revoke(arguments) => arguments.revoke(shell).await,
+        Command::Decline(arguments) => arguments.run(shell).await,
+        Command::Revoke(arguments) => arguments.run(shell).await,
+        Command::Pending => approvals::pending(shell),
+        Command::Pack(arguments) => arguments.run(shell).await,
+        Command::Import(arguments) => arguments.run(shell).await,
+        Command::Config(arguments) => arguments.run(shell),
         Command::Runs(arguments) => arguments.run(shell),
         Command::Stats(arguments) => arguments.run(shell),
         Command::Logs(arguments) => arguments.run(shell),

@@ -1,236 +1,186 @@
-//! `build`, `show`, `approve` and `revoke`.
+//! Commands that build a package and say what is in it.
 
 use std::path::PathBuf;
 
 use clap::Args;
 use openchia::{
-    Error, Fault, Result,
-    package::{Package, approval, approval_reasons},
-    store::ledger::Ledger,
+    Error, Result,
+    approval::{self, Standing, waiting},
+    dependencies::{self, Workshop, target::Platform},
+    package::{Package, approval_reasons, checks, receipt, sbom},
+    review::{package::PackageView, versions},
+    run::again::Earlier,
+    store::verify::Evidence,
+    terminal::note,
 };
-use openchia_broker::check_authority;
-use openchia_protocol::{
-    evidence::{Approval, Review},
-    limits::{Ceiling, Limits},
-    manifest::{Slot, Workdir},
-    rule::{Method, Rule},
-};
+use openchia_protocol::receipt::Receipt;
 use serde_json::json;
 
 use super::{
-    Exit, Shell,
+    Exit, Shell, describe,
     print::{self, Table},
+    run::Where,
+    verify::Trust,
 };
 
 #[derive(Args)]
 pub struct Named {
     /// A folder with an openchia.yaml, a package's id, or the start of one
     #[arg(default_value = ".")]
-    package: PathBuf,
+    pub package: PathBuf,
+    #[command(flatten)]
+    pub place: Where,
 }
 
 #[derive(Args)]
-pub struct Approve {
+pub struct Build {
     #[command(flatten)]
     named: Named,
-    /// Do not ask. The approval is recorded as unreviewed
-    #[arg(long, short)]
-    yes: bool,
+    /// Make the layers for another target, such as linux/arm64 or linux/amd64/musl/python3.12
+    #[arg(long = "platform", value_name = "PLATFORM")]
+    platforms: Vec<Platform>,
+    /// Sign the receipt with this SSH key too, which then cannot approve the package
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Show {
+    #[command(flatten)]
+    named: Named,
+    /// Compare it with the last version that was approved
+    #[arg(long)]
+    diff: bool,
+}
+
+#[derive(Args)]
+pub struct Check {
+    #[command(flatten)]
+    named: Named,
+    /// Answer their requests from this run or bundle, and give them its inputs
+    #[arg(long, value_name = "RUN|FILE")]
+    against: Option<PathBuf>,
+    #[command(flatten)]
+    trust: Trust,
 }
 
 impl Named {
-    async fn find(&self, shell: &Shell) -> Result<Package> {
-        Package::find(&shell.home, &shell.config, &self.package).await
+    pub async fn find(&self, shell: &Shell) -> Result<Package> {
+        Package::find(&shell.home, &shell.config, &self.place.site(), &self.package).await
     }
 
-    pub async fn build(self, shell: &Shell) -> Exit {
-        let package = self.find(shell).await?;
-        print::either(
-            shell.json,
-            &json!({"package": package.id, "name": package.manifest.name, "files": package.file_count()}),
-            package.id,
+    pub async fn receipt_of(&self, shell: &Shell, package: &Package, key: Option<PathBuf>) -> Result<Receipt> {
+        receipt::current(
+            &shell.home,
+            &shell.config,
+            &self.place.site(),
+            package,
+            receipt::Additions { key, checks: None },
         )
+        .await
     }
 
-    pub async fn show(self, shell: &Shell) -> Exit {
-        let package = self.find(shell).await?;
-        if !shell.json {
-            return print::text(describe(shell, &package)?);
+    pub async fn sbom(self, shell: &Shell) -> Exit {
+        print::json(&sbom::cyclonedx(&self.receipt_of(shell, &self.find(shell).await?, None).await?))
+    }
+
+    pub async fn receipt(self, shell: &Shell) -> Exit {
+        let receipt = self.receipt_of(shell, &self.find(shell).await?, None).await?;
+        if shell.json {
+            return print::json(&receipt);
         }
-        let manifest = &package.manifest;
-        print::json(&json!({
-            "package": package.id,
-            "name": manifest.name,
-            "files": package.file_count(),
-            "command": manifest.command,
-            "workdir": manifest.workdir,
-            "accepts_args": manifest.accepts_args,
-            "image": package.image,
-            "env": manifest.env,
-            "limits": manifest.limits.settle(&shell.config.host.limits),
-            "egress_allowlist": manifest.egress_allowlist,
-            "models": manifest.models,
-            "needs_approval": approval_reasons(manifest, &shell.config),
-            "approval": approval::find(&shell.home, package.id)?,
-            "problems": problems(shell, &package),
-        }))
-    }
-
-    pub async fn revoke(self, shell: &Shell) -> Exit {
-        // A damaged or pruned copy must not keep its approval.
-        let id = match approval::by_prefix(&shell.home, &self.package)? {
-            Some(id) => id,
-            None => self.find(shell).await?.id,
-        };
-        let revoked = approval::revoke(&shell.home, &Ledger::open(&shell.home, &shell.config).await?, id)?;
-        let said = if revoked { format!("revoked {id}") } else { format!("{id} was not approved") };
-        print::either(shell.json, &json!({"package": id, "revoked": revoked}), said)
+        let mut table = Table::default();
+        table.field("Package", format_args!("{} {}", receipt.name, receipt.package));
+        table.field(
+            "Built",
+            format_args!("{} by {}, with openchia {}", print::time(receipt.built), receipt.by, receipt.openchia),
+        );
+        table.section("Builders", receipt::builders(&shell.home, receipt.package)?.iter().map(|key| key.fingerprint()));
+        table.field("Files", receipt.files.len());
+        table.section("Locks", receipt.locks.iter().map(|(ecosystem, digest)| format!("{ecosystem} {digest}")));
+        table.section("Layers", receipt.layers.iter().map(|layer| format!("{} {}", layer.target, layer.snapshot)));
+        table.section("Runtime", receipt.runtime.as_ref().map(super::screen::runtime));
+        let critical = receipt.scan.critical().count();
+        table.field(
+            "Scan",
+            format_args!("{critical} critical, {}", print::count(receipt.scan.findings.len() - critical, "warning")),
+        );
+        table.section("Checks", receipt.checks.iter().map(outcome));
+        print::text(table.render())
     }
 }
 
-impl Approve {
+fn outcome(check: &openchia_protocol::receipt::CheckResult) -> String {
+    match check.passed {
+        true => format!("{} passed, in run {}", check.name, check.run),
+        false => format!("{} FAILED with exit {}: see `openchia logs {}`", check.name, check.exit_code, check.run),
+    }
+}
+
+impl Build {
     pub async fn run(self, shell: &Shell) -> Exit {
+        let (Shell { home, config, .. }, site) = (shell, self.named.place.site());
         let package = self.named.find(shell).await?;
-        let standing = approval::find(&shell.home, package.id)?;
-        let is_needed = !approval_reasons(&package.manifest, &shell.config).is_empty();
-        if self.yes && standing.is_none() {
-            approval::grant(
-                &shell.home,
-                &Ledger::open(&shell.home, &shell.config).await?,
-                package.id,
-                Review::Unreviewed,
-            )?;
-        } else if !self.yes
-            && is_needed
-            && standing.as_ref().is_none_or(|old| old.review == Review::Unreviewed)
-            && !review(shell, &package).await?
-            && standing.is_none()
-        {
-            return Err(Error::new(Fault::Approval, format_args!("{} was not approved", package.manifest.name)).next(
-                format_args!(
-                    "answer yes on a terminal, or approve it unreviewed with `openchia approve {} --yes`",
-                    package.id.short()
-                ),
+        let mut layers = Vec::new();
+        for platform in self.platforms.iter().map(Some).chain(self.platforms.is_empty().then_some(None)) {
+            layers.extend(
+                dependencies::provide(&Workshop::for_package(home, config, &site, &package), &package, platform)
+                    .await?,
+            );
+        }
+        let receipt = self.named.receipt_of(shell, &package, self.key).await?;
+        if let count @ 1.. = receipt.scan.critical().count() {
+            note(format!(
+                "the scan has {}: `openchia show {}` lists them",
+                print::count(count, "critical finding"),
+                package.id.short()
             ));
         }
-        let approval = approval::find(&shell.home, package.id)?;
-        let said = format!(
-            "{} {}: {}",
-            package.manifest.name,
-            package.id,
-            approval.as_ref().map_or("needs no approval".into(), approved)
-        );
-        print::either(shell.json, &json!({"package": package.id, "approval": approval}), said)
-    }
-}
-
-/// Shows the package and asks. False if the answer is no, or there is nobody to ask.
-pub async fn review(shell: &Shell, package: &Package) -> Result<bool> {
-    let question = format!("{}\nApprove this package? [y/N] ", describe(shell, package)?);
-    if !matches!(print::ask(&question)?.as_deref(), Some("y" | "yes")) {
-        return Ok(false);
-    }
-    approval::grant(&shell.home, &Ledger::open(&shell.home, &shell.config).await?, package.id, Review::Reviewed)
-        .map(|_| true)
-}
-
-pub fn approved(approval: &Approval) -> String {
-    format!("approved by {} at {}, {}", approval.by, print::time(approval.at), approval.review)
-}
-
-pub fn limits(limits: &Limits) -> String {
-    print::list(Ceiling::ALL.iter().map(|ceiling| format!("{ceiling} {}", limits.describe(*ceiling))))
-}
-
-fn problems(shell: &Shell, package: &Package) -> Vec<String> {
-    let above = package.manifest.limits.above(&shell.config.host.limits).into_iter();
-    let above = above
-        .map(|excess| format!("`{}: {}` is above the operator's {}", excess.ceiling, excess.asked, excess.allowed));
-    check_authority(&shell.config.broker, &package.manifest.authority(), None)
-        .iter()
-        .map(ToString::to_string)
-        .chain(above)
-        .collect()
-}
-
-fn rule(rule: &Rule) -> String {
-    let places = print::list(rule.path_prefix.iter().map(|prefix| format!("https://{}{prefix}", rule.endpoint())));
-    let credential = rule.credential.as_ref().map(|name| format!(" with the credential `{name}`")).unwrap_or_default();
-    let writes =
-        if rule.methods.contains(&Method::Post) { "; MAY WRITE (its author calls these POSTs read-only)" } else { "" };
-    let slash = if rule.allow_encoded_slash { "; allows %2F" } else { "" };
-    format!(
-        "{} {places}{credential}; {} of up to {}{slash}{writes}",
-        print::list(&rule.methods),
-        print::count(rule.max_requests, "request"),
-        rule.max_response_bytes
-    )
-}
-
-fn slot(shell: &Shell, name: &str, slot: &Slot) -> String {
-    let route = shell
-        .config
-        .broker
-        .models
-        .get(name)
-        .map(|route| format!(" ({} at {})", route.model, route.endpoint()))
-        .unwrap_or_default();
-    let money = slot.max_usd.map_or("no dollar cap".into(), |most| format!("${most}"));
-    format!(
-        "{name}{route}: {}, {}, {money}",
-        print::count(slot.max_calls, "call"),
-        print::count(slot.max_tokens, "token")
-    )
-}
-
-/// The package's own words come first and are cut short, so that they cannot push its authority off the screen.
-fn describe(shell: &Shell, package: &Package) -> Result<String> {
-    let (manifest, mut table) = (&package.manifest, Table::default());
-    let clip = |text: String| {
-        if text.chars().count() > 600 {
-            text.chars().take(600).chain("... (`show --json` has all)".chars()).collect()
-        } else {
-            text
+        if !approval_reasons(&package.manifest, config).is_empty() && !Standing::of(home, config, package.id)?.is_met()
+        {
+            waiting::ask(home, &package, None)?;
         }
-    };
-    table.field("Package", format_args!("{} {}", manifest.name, package.id));
-    table.field("Files", format_args!("{} in {}", package.file_count(), package.folder.display()));
-    table.field(
-        "Command",
-        clip(print::command(&manifest.command)) + if manifest.accepts_args { " [any arguments]" } else { "" },
-    );
-    if !manifest.env.is_empty() {
-        table.field(
-            "Variables",
-            clip(print::command(manifest.env.iter().map(|(name, value)| format!("{name}={value}")))),
-        );
+        let whole = json!({"package": package.id, "name": package.manifest.name, "files": package.file_count(), "layers": layers});
+        print::either(shell.json, &whole, package.id)
     }
-    table.field(
-        "Runs in",
-        if manifest.workdir == Workdir::Package { "its own files, read-only" } else { "a writable copy of its files" },
-    );
-    table.field(
-        "Runtime",
-        package.image.as_ref().map_or("this machine's, or the default image".into(), |image| {
-            format!("{} {}", image.reference, image.digest)
-        }),
-    );
-    table.field("Limits", limits(&manifest.limits.settle(&shell.config.host.limits)));
-    let or_nothing = |lines: Vec<String>| if lines.is_empty() { vec!["nothing".into()] } else { lines };
-    table.section("May reach", or_nothing(manifest.egress_allowlist.iter().map(rule).collect()));
-    table.section(
-        "May spend",
-        or_nothing(manifest.models.iter().map(|(name, budget)| slot(shell, name, budget)).collect()),
-    );
-    table.section("Not ready", problems(shell, package));
-    let reasons = approval_reasons(manifest, &shell.config);
-    match approval::find(&shell.home, package.id)? {
-        Some(approval) => table.field("Approval", approved(&approval)),
-        None if reasons.is_empty() => table.field("Approval", "none needed"),
-        None => table.field("Approval", format_args!("needed: {}", reasons.join(", "))),
+}
+
+/// How the package differs from the version that was approved last, if one was and is still kept.
+pub fn since_last_approval(shell: &Shell, package: &Package) -> Result<Option<versions::Versions>> {
+    let earlier = approval::predecessor(&shell.home, package)?.and_then(|(id, _)| Package::open(&shell.home, id).ok());
+    earlier.map(|earlier| versions::compare(&earlier, package)).transpose()
+}
+
+impl Show {
+    pub async fn run(self, shell: &Shell) -> Exit {
+        let package = self.named.find(shell).await?;
+        if self.diff {
+            let none = || {
+                Error::input(format_args!("no other version of {} is approved", package.manifest.name))
+                    .next("`openchia show` has all of it")
+            };
+            let versions = since_last_approval(shell, &package)?.ok_or_else(none)?;
+            return if shell.json { print::json(&versions) } else { print::text(describe::changes(&versions, true)) };
+        }
+        let view = PackageView::of(&shell.home, &shell.config, &self.named.place.site(), &package).await?;
+        if shell.json { print::json(&view) } else { print::text(describe::package(shell, &package, &view)) }
     }
-    if !reasons.is_empty() {
-        table.field("", "It covers these exact files. It does not cover inputs or stdin.");
+}
+
+impl Check {
+    pub async fn run(self, shell: &Shell) -> Exit {
+        let (Shell { home, config, .. }, package) = (shell, self.named.find(shell).await?);
+        if package.manifest.checks.is_empty() {
+            return Err(Error::input(format_args!("{} has no checks", package.manifest.name))
+                .next("add `checks: [{name: tests, command: [pytest]}]` to openchia.yaml"));
+        }
+        let open = |run: &PathBuf| Earlier::open(home, Evidence::find(home, run)?, &self.trust.keys(shell)?);
+        let against = self.against.as_ref().map(open).transpose()?;
+        let results = checks::run_all(home, config, &self.named.place.site(), &package, against.as_ref()).await?.checks;
+        match shell.json {
+            true => print::json(&results),
+            false => results.iter().try_fold(0, |_, check| print::line(outcome(check))),
+        }?;
+        Ok(u8::from(!checks::have_passed(&package, &results)))
     }
-    Ok(table.render())
 }

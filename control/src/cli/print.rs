@@ -2,12 +2,17 @@
 
 use std::{
     fmt::Display,
+    fs::File,
     io::{self, IsTerminal, Write},
+    path::Path,
     time::Duration,
 };
 
 use jiff::Timestamp;
-use openchia::terminal::{escape, escape_json};
+use openchia::{
+    OnFile, Result,
+    terminal::{escape, escape_json, escape_lines},
+};
 use serde::Serialize;
 
 use super::Exit;
@@ -107,9 +112,25 @@ pub fn command(words: impl IntoIterator<Item: AsRef<str>>) -> String {
     words.into_iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(" ")
 }
 
+/// The first few lines, and how many more there are.
+pub fn some(lines: impl ExactSizeIterator<Item = String>) -> impl Iterator<Item = String> {
+    const MAX_LINES: usize = 8;
+    let more = lines.len().saturating_sub(MAX_LINES);
+    lines.take(MAX_LINES).chain((more > 0).then(|| format!("and {more} more; --json has all")))
+}
+
+/// The margin keeps a run's or a package's text from passing for ours.
+pub fn quoted(text: &str) -> String {
+    escape_lines(text).lines().map(|line| format!("  | {line}\n")).collect()
+}
+
+pub fn has_a_person() -> bool {
+    io::stdin().is_terminal() && io::stderr().is_terminal()
+}
+
 /// Asks on the terminal. `None` where there is no person to ask.
 pub fn ask(question: &str) -> io::Result<Option<String>> {
-    if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
+    if !has_a_person() {
         return Ok(None);
     }
     // What was typed before the question was shown is no answer to it.
@@ -118,4 +139,18 @@ pub fn ask(question: &str) -> io::Result<Option<String>> {
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
     Ok(Some(answer.trim().to_lowercase()))
+}
+
+/// The file appears whole or not at all, and is private, since it may hold what a run saw.
+pub fn write_file<T>(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
+    if path == Path::new("-") {
+        return write(&mut io::stdout().lock());
+    }
+    // A device or a pipe must not be replaced by a file.
+    if path.exists() && !path.is_file() {
+        return write(&mut File::create(path).on("write", path)?);
+    }
+    let mut file = tempfile::NamedTempFile::new_in(path.with_file_name(".")).on("write", path)?;
+    let written = write(&mut file)?;
+    file.persist(path).map_err(io::Error::from).on("write", path).map(|_| written)
 }

@@ -13,14 +13,16 @@ use clap::{
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use openchia::{
     Error, Fault, Result,
-    launch::choice::Choice,
-    package::{Admitted, Package, admit},
+    approval::{Terms, approve_edit},
+    home::expand_tilde,
+    launch::choice::{Choice, Site},
+    package::{Admitted, OneOff, Package, admit, snapshot},
     run::{self, Console, Request, Sealed, deliver},
     store::{StoredRun, blobs::Blobs, gc, live, recovery},
 };
 use openchia_protocol::{limits::SomeLimits, text::Name, units::Usd};
 
-use super::{Exit, Shell, console::console, packages, print, receipt};
+use super::{Exit, Shell, approvals, console::console, print, receipt};
 
 const EXECUTOR_VARIABLE: &str = "OPENCHIA_RUN_EXECUTOR";
 
@@ -36,6 +38,9 @@ pub struct Run {
     /// The most that the run's model calls may cost, in US dollars
     #[arg(long, value_name = "USD")]
     budget: Option<Usd>,
+    /// Approve an edit of an approved folder without asking, if its authority has not widened
+    #[arg(long)]
+    approve: bool,
     /// Added to the package's command
     #[arg(last = true)]
     args: Vec<OsString>,
@@ -48,6 +53,9 @@ pub struct Exec {
     /// Copy a file or folder into the working folder
     #[arg(long = "file", value_name = "PATH")]
     files: Vec<PathBuf>,
+    /// Install this from PyPI, or from npm if it starts with npm: or the command is node
+    #[arg(long, value_name = "REQUIREMENT")]
+    with: Vec<String>,
     /// Set memory, cpus, processes, time, scratch or output
     #[arg(long = "limit", value_name = "KEY=VALUE")]
     limits: Vec<String>,
@@ -69,12 +77,27 @@ pub struct Launch {
     /// Copy the outputs here; {run} stands for the run's id
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// auto, systemd, native or container
-    #[arg(long, env = EXECUTOR_VARIABLE, default_value = "auto")]
-    pub executor: Choice,
+    #[command(flatten)]
+    pub place: Where,
     /// Print no receipt unless something went wrong
     #[arg(long, short)]
     pub quiet: bool,
+}
+
+#[derive(Args)]
+pub struct Where {
+    /// auto, systemd, native or container
+    #[arg(long, env = EXECUTOR_VARIABLE, default_value = "auto")]
+    executor: Choice,
+    /// Run in this image, unless the package names its own
+    #[arg(long)]
+    image: Option<String>,
+}
+
+impl Where {
+    pub fn site(&self) -> Site {
+        self.image.iter().cloned().fold(Site::new(self.executor), Site::with_image)
+    }
 }
 
 #[derive(Args)]
@@ -88,24 +111,25 @@ fn input(text: OsString) -> Result<(Name, PathBuf), String> {
     let (name, path) = parts.next().zip(parts.next()).ok_or("write it as NAME=PATH, such as data=./data.csv")?;
     let path = PathBuf::from(OsStr::from_bytes(path));
     // Most shells leave a `~` after `=` alone.
-    let path = path
-        .strip_prefix("~")
-        .ok()
-        .zip(std::env::home_dir())
-        .map_or_else(|| path.clone(), |(rest, home)| home.join(rest));
+    let path = expand_tilde(&path).unwrap_or(path);
     Ok((String::from_utf8_lossy(name).parse().map_err(|error| format!("{error}"))?, path))
 }
 
 impl Run {
     pub async fn run(self, shell: &Shell) -> Exit {
-        let package = Package::find(&shell.home, &shell.config, &self.package).await?;
-        let admitted = admit_or_ask(shell, package, !self.args.is_empty(), self.budget).await?;
-        let command = admitted.package.manifest.command.iter().map(Into::into).chain(self.args).collect();
-        let request = Request {
-            inputs: self.inputs.named,
-            budget: self.budget,
-            ..Request::new(admitted, command, self.launch.executor)
-        };
+        let (Shell { home, config, .. }, site) = (shell, self.launch.place.site());
+        let (package, has_args) = (Package::find(home, config, &site, &self.package).await?, !self.args.is_empty());
+        if self.approve
+            && admit(home, config, package.clone(), has_args, self.budget)
+                .is_err_and(|error| error.fault == Fault::Approval)
+        {
+            approve_edit(home, config, &site, &package).await?;
+        }
+        let mut request =
+            Request::prepare(home, config, admit_or_ask(shell, &site, package, has_args, self.budget).await?, site)
+                .await?;
+        request.command.extend(self.args);
+        (request.inputs, request.budget) = (snapshot::inputs(home, config, &self.inputs.named)?, self.budget);
         Ok(self.launch.run(shell, request, console(self.launch.quiet)?).await?.ending.exit_code)
     }
 }
@@ -119,20 +143,32 @@ impl Exec {
             let (key, value) = limit.split_once('=').ok_or_else(unpaired)?;
             key.trim().parse().and_then(|ceiling| limits.set(ceiling, value.trim())).map_err(Error::input)?;
         }
-        let package = Package::for_command(&shell.home, &shell.config, &self.command, &self.files, limits)?;
-        let admitted = admit_or_ask(shell, package, false, None).await?;
+        let (Shell { home, config, .. }, site) = (shell, self.launch.place.site());
+        let one_off = OneOff { command: self.command, files: self.files, limits, with: self.with };
+        let admitted = admit_or_ask(shell, &site, one_off.package(home, config, &site).await?, false, None).await?;
+        let inputs = snapshot::inputs(home, config, &self.inputs.named)?;
         let request =
-            Request { inputs: self.inputs.named, ..Request::new(admitted, self.command, self.launch.executor) };
+            Request { command: one_off.command, inputs, ..Request::prepare(home, config, admitted, site).await? };
         Ok(self.launch.run(shell, request, console(self.launch.quiet)?).await?.ending.exit_code)
     }
 }
 
-pub async fn admit_or_ask(shell: &Shell, package: Package, has_args: bool, budget: Option<Usd>) -> Result<Admitted> {
-    match admit(&shell.home, &shell.config, package.clone(), has_args, budget) {
-        Err(error) if error.fault == Fault::Approval && packages::review(shell, &package).await? => {
+pub async fn admit_or_ask(
+    shell: &Shell,
+    site: &Site,
+    package: Package,
+    has_args: bool,
+    budget: Option<Usd>,
+) -> Result<Admitted> {
+    // Where approvers sign, a yes at this terminal would not count.
+    let again = (print::has_a_person() && shell.config.host.approvers.is_none()).then(|| package.clone());
+    match (admit(&shell.home, &shell.config, package, has_args, budget), again) {
+        (Err(error), Some(package))
+            if error.fault == Fault::Approval && approvals::review(shell, site, &package, Terms::default()).await? =>
+        {
             admit(&shell.home, &shell.config, package, has_args, budget)
         }
-        other => other,
+        (other, _) => other,
     }
 }
 

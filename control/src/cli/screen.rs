@@ -9,12 +9,10 @@ use openchia_protocol::{
 use serde_json::{Value, json};
 
 use super::{
-    packages,
-    print::{self, Table},
-    proof, receipt,
+    describe,
+    print::{self, Table, some},
+    receipt, verify,
 };
-
-const MAX_LINES: usize = 8;
 
 /// Everything but the exchanges.
 pub fn overview(summary: &Summary) -> Value {
@@ -38,12 +36,6 @@ pub fn overview(summary: &Summary) -> Value {
         }
     }
     overview
-}
-
-/// The first few lines, and how many more there are.
-fn some(lines: impl ExactSizeIterator<Item = String>) -> impl Iterator<Item = String> {
-    let more = lines.len().saturating_sub(MAX_LINES);
-    lines.take(MAX_LINES).chain((more > 0).then(|| format!("and {more} more; --json has all")))
 }
 
 fn excerpt(text: &str) -> String {
@@ -81,14 +73,18 @@ pub fn screen(run: &Reviewed) -> Table {
     );
     table.section("Because", summary.ended.iter().filter_map(|(_, ending)| ending.reason.as_ref()));
     match verdict {
-        Ok(verified) => table.field("Evidence", proof::describe(verified)),
+        Ok(verified) => table.field("Evidence", verify::describe(verified)),
         Err(_) if seal.is_none() && summary.ended.is_none() => table.field("Evidence", "not sealed yet"),
         Err(error) => table.field("Evidence", format_args!("DOES NOT VERIFY: {error}")),
     }
     let took = summary.duration().map(|took| format!(", and took {}", print::duration(took))).unwrap_or_default();
     table.field("Started", format_args!("{} by {}{took}", print::time(*time), started.user));
     table.field("Package", format_args!("{} {}", started.name, started.package));
-    table.field("Approval", started.approval.as_ref().map_or("none was needed".into(), packages::approved));
+    table.section(
+        "Approval",
+        started.approvals().map(describe::approved).chain(started.approval.is_none().then(|| "none was needed".into())),
+    );
+    table.section("Layers", started.layers.iter().map(|layer| format!("{} {}", layer.target, layer.snapshot)));
     table.section(
         "Command",
         text_of(started.command).map(|words| excerpt(&print::command(words.split_terminator('\0')))),
@@ -151,13 +147,7 @@ pub fn screen(run: &Reviewed) -> Table {
 fn sandbox(table: &mut Table, launched: &Launched) {
     let passed_over = launched.passed_over.iter().map(|(executor, reason)| format!("not {executor}, since {reason}"));
     table.section("Executor", [launched.executor.to_string()].into_iter().chain(passed_over));
-    match &launched.runtime {
-        Runtime::Image { reference, digest } => table.field("Runtime", format_args!("{reference} {digest}")),
-        Runtime::Host { files, observed } => table.field(
-            "Runtime",
-            format_args!("{} by digest; observed: {}", print::count(files.len(), "file"), observed.join(" ")),
-        ),
-    }
+    table.field("Runtime", runtime(&launched.runtime));
     for (label, source) in [("Inspected", Source::Inspected), ("Reported", Source::Reported)] {
         let facts: Vec<_> = launched
             .protections
@@ -177,5 +167,14 @@ fn sandbox(table: &mut Table, launched: &Launched) {
             if *enforcement == Enforcement::Kernel { "Limits" } else { "" },
             format_args!("{enforcement}: {}", print::list(held)),
         );
+    }
+}
+
+pub fn runtime(runtime: &Runtime) -> String {
+    match runtime {
+        Runtime::Image { reference, digest } => format!("{reference} {digest}"),
+        Runtime::Host { files, observed } => {
+            format!("{} by digest; observed: {}", print::count(files.len(), "file"), observed.join(" "))
+        }
     }
 }

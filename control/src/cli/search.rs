@@ -20,7 +20,7 @@ use serde_json::Value;
 use super::{
     Exit, Shell,
     print::{self, Table},
-    proof::Trust,
+    verify::Trust,
 };
 
 #[derive(Args)]

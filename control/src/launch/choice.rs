@@ -9,6 +9,7 @@ use crate::{
     Error, Result,
     config::Config,
     home::{Home, read_cache, write_cache},
+    package::ImageLock,
 };
 
 pub const AUTO_ORDER: [Executor; 3] = [Executor::Systemd, Executor::Native, Executor::Container];
@@ -33,6 +34,47 @@ impl FromStr for Choice {
     }
 }
 
+/// Where the user wants sandboxes to run.
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub executor: Choice,
+    /// For a package that names none.
+    pub default_image: String,
+}
+
+impl Site {
+    pub fn new(executor: Choice) -> Self {
+        Self { executor, default_image: super::default_image() }
+    }
+
+    /// Naming an image asks for a launcher that takes one.
+    pub fn with_image(self, image: String) -> Self {
+        let executor = if self.executor == Choice::Auto { Choice::Named(Executor::Container) } else { self.executor };
+        Self { executor, default_image: image }
+    }
+
+    pub fn takes_container(&self, home: &Home, config: &Config, has_image: bool) -> Result<bool> {
+        Ok(self.executor.candidates(home, config, has_image)?.to_try[0] == Executor::Container)
+    }
+
+    /// The image that would run, or `None` for the host's own runtime.
+    pub async fn image_digest(
+        &self,
+        home: &Home,
+        config: &Config,
+        image: Option<&ImageLock>,
+    ) -> Result<Option<Digest>> {
+        match image {
+            Some(image) => Ok(Some(image.digest)),
+            None if self.takes_container(home, config, false)? => {
+                super::image_digest(config, &self.default_image).await.map(Some)
+            }
+            None => Ok(None),
+        }
+    }
+}
+
+#[derive(Clone)]
 pub struct Candidates {
     pub to_try: Vec<Executor>,
     pub passed_over: BTreeMap<Executor, String>,

@@ -4,20 +4,47 @@ use openchia_broker::{Unready, check_authority};
 use openchia_protocol::{
     evidence::Approval,
     limits::{Excess, Limits, SomeLimits},
-    manifest::{Authority, Manifest},
+    manifest::{Authority, Check, Manifest},
     units::Usd,
 };
 
-use super::{Package, approval};
-use crate::{Error, Fault, Result, config::Config, home::Home};
+use super::Package;
+use crate::{
+    Error, Fault, Result,
+    approval::{Standing, waiting},
+    config::Config,
+    home::Home,
+};
+
+const FOR_EVERYTHING: &str = "the operator requires approval for everything";
 
 /// Proof that a package passed admission.
 #[non_exhaustive]
 pub struct Admitted {
     pub package: Package,
-    pub approval: Option<Approval>,
+    pub approvals: Vec<Approval>,
     pub limits: Limits,
     pub authority: Authority,
+    /// Whether its runtime must be the one that the approvals name.
+    pub is_pinned: bool,
+}
+
+impl Admitted {
+    fn new(package: Package, config: &Config, approvals: Vec<Approval>, authority: Authority) -> Self {
+        Self {
+            limits: package.manifest.limits.settle(&config.host.limits),
+            package,
+            approvals,
+            authority,
+            is_pinned: false,
+        }
+    }
+
+    /// For a program of openchia's own, whose rules the operator's config gave it.
+    pub(crate) fn of_our_own(package: Package, config: &Config) -> Self {
+        let authority = package.manifest.authority();
+        Self::new(package, config, Vec::new(), authority)
+    }
 }
 
 /// Why a person has to approve the package. Empty if nobody does.
@@ -26,7 +53,8 @@ pub fn approval_reasons(manifest: &Manifest, config: &Config) -> Vec<String> {
         (!manifest.egress_allowlist.is_empty(), "it makes requests"),
         (!manifest.models.is_empty(), "it calls models"),
         (manifest.image.is_some(), "it brings an image"),
-        (config.host.require_approval, "the operator requires approval for everything"),
+        (manifest.pin_runtime || config.host.pin_runtime, "its runtime is pinned"),
+        (config.host.require_approval, FOR_EVERYTHING),
     ];
     let raised = manifest.limits.above(&SomeLimits::defaults()).into_iter();
     let raised =
@@ -43,23 +71,44 @@ pub fn admit(home: &Home, config: &Config, package: Package, has_args: bool, bud
         )
         .next("add `accepts_args: true` to openchia.yaml, and approve that"));
     }
-    let approval = require_approval(approval::find(home, package.id)?, &package, approval_reasons(manifest, config))?;
+    let approvals =
+        require_approval(home, Standing::of(home, config, package.id)?, &package, approval_reasons(manifest, config))?;
     // A host outside the operator's ceiling is denied request by request, on the record.
     if let Some(unready) =
         check_authority(&config.broker, &authority, budget).into_iter().find(|found| !matches!(found, Unready::Host(_)))
     {
         return Err(Error::input(unready).next(format_args!("the config is {}", home.config_file.display())));
     }
-    Ok(Admitted { limits: manifest.limits.settle(&config.host.limits), package, approval, authority })
+    Ok(Admitted {
+        is_pinned: crate::runtime::pin::is_wanted(config, &package),
+        ..Admitted::new(package, config, approvals, authority)
+    })
 }
 
-/// A replay has no authority, so rules and slots need no approval. `vouched` is the one in trusted evidence.
-pub fn admit_for_replay(home: &Home, config: &Config, package: Package, vouched: Option<Approval>) -> Result<Admitted> {
-    let bare = Manifest { egress_allowlist: Vec::new(), models: Default::default(), ..package.manifest.clone() };
+/// A replay has no authority, so rules and slots need no approval. `vouched` are those in trusted evidence.
+pub fn admit_for_replay(home: &Home, config: &Config, package: Package, vouched: Vec<Approval>) -> Result<Admitted> {
+    let bare = package.manifest.without_authority();
     check_limits(home, config, &bare)?;
-    let approval = approval::find(home, package.id)?.or(vouched.filter(|_| !config.host.require_approval));
-    let approval = require_approval(approval, &package, approval_reasons(&bare, config))?;
-    Ok(Admitted { limits: bare.limits.settle(&config.host.limits), package, approval, authority: Authority::default() })
+    let mut standing = Standing::of(home, config, package.id)?;
+    if !standing.is_met() && !config.host.require_approval && !vouched.is_empty() {
+        standing = Standing { valid: vouched, ..Standing::default() };
+    }
+    let approvals = require_approval(home, standing, &package, approval_reasons(&bare, config))?;
+    Ok(Admitted::new(package, config, approvals, Authority::default()))
+}
+
+/// A check comes before approval, so it gets no authority, and until then no limit above the defaults.
+pub(super) fn admit_for_check(home: &Home, config: &Config, mut package: Package, check: &Check) -> Result<Admitted> {
+    let standing = Standing::of(home, config, package.id)?;
+    if !standing.is_met() {
+        package.manifest.limits = SomeLimits::from(package.manifest.limits.settle(&SomeLimits::defaults()));
+    }
+    // An operator who requires checks has said that they may run first.
+    let is_needed = config.host.require_approval && !config.host.require_checks;
+    let approvals =
+        require_approval(home, standing, &package, is_needed.then(|| FOR_EVERYTHING.into()).into_iter().collect())?;
+    package.manifest.command.clone_from(&check.command);
+    Ok(Admitted::new(package, config, approvals, Authority::default()))
 }
 
 fn check_limits(home: &Home, config: &Config, manifest: &Manifest) -> Result<()> {
@@ -70,11 +119,14 @@ fn check_limits(home: &Home, config: &Config, manifest: &Manifest) -> Result<()>
         .next(format_args!("ask for less, or raise openchia.limits.{ceiling} in {}", home.config_file.display())))
 }
 
-fn require_approval(approval: Option<Approval>, package: &Package, reasons: Vec<String>) -> Result<Option<Approval>> {
-    if approval.is_some() || reasons.is_empty() {
-        return Ok(approval);
+fn require_approval(home: &Home, standing: Standing, package: &Package, reasons: Vec<String>) -> Result<Vec<Approval>> {
+    if standing.is_met() || reasons.is_empty() {
+        return Ok(if standing.is_met() { standing.valid } else { Vec::new() });
     }
+    waiting::ask(home, package, None)?;
+    let refusal = waiting::Refusal::in_force(home, package.id)?.map(|refusal| refusal.describe());
+    let why: Vec<_> = [reasons.join(", ")].into_iter().chain(standing.shortfall()).chain(refusal).collect();
     let (name, id) = (&package.manifest.name, package.id.short());
-    Err(Error::new(Fault::Approval, format_args!("{name} ({id}) needs approval: {}", reasons.join(", ")))
+    Err(Error::new(Fault::Approval, format_args!("{name} ({id}) needs approval: {}", why.join("; ")))
         .next(format_args!("review it with `openchia approve {id}`")))
 }

@@ -17,7 +17,7 @@ struct File {
     image: ImageLock,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ImageLock {
     pub reference: String,
@@ -41,14 +41,15 @@ impl ImageLock {
         })
     }
 
-    pub(super) async fn pin(config: &Config, source: &Path, reference: &str) -> Result<()> {
-        if Self::read(source, reference)?.is_some() {
-            return Ok(());
+    pub(super) async fn pin(config: &Config, source: &Path, reference: &str) -> Result<Self> {
+        if let Some(pinned) = Self::read(source, reference)? {
+            return Ok(pinned);
         }
         let digest = launch::image_digest(config, reference).await?;
         let text = format!(
             "# Written by `openchia build`. Delete it to take the newest image.\nversion: 1\nimage:\n  reference: \"{reference}\"\n  digest: {digest}\n"
         );
         write_whole(&source.join(FILE_NAME), text.as_bytes(), 0o644)
+            .map(|()| Self { reference: reference.into(), digest })
     }
 }

@@ -1,22 +1,24 @@
 //! Packages: from a folder to a digest, and from a digest to an admitted package.
 
 mod admission;
-pub mod approval;
+pub mod checks;
 mod image_lock;
+mod one_off;
+pub mod pack;
+pub mod receipt;
+pub mod sbom;
+mod scan;
 pub mod snapshot;
 mod stamp;
 mod walk;
 
-use std::{
-    ffi::OsString,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 pub use admission::{Admitted, admit, admit_for_replay, approval_reasons};
 pub use image_lock::ImageLock;
+pub use one_off::OneOff;
 use openchia_protocol::{
     Digest,
-    limits::SomeLimits,
     manifest::{FILE_NAME, Manifest},
     tree::{Node, Tree},
 };
@@ -26,7 +28,9 @@ pub(crate) use stamp::{Digests, Stamp};
 use crate::{
     Error, OnFile, Result,
     config::Config,
+    dependencies::{self, Workshop},
     home::{Home, find_by_prefix},
+    launch::choice::Site,
     yaml,
 };
 
@@ -38,16 +42,20 @@ pub struct Package {
     pub image: Option<ImageLock>,
     pub tree: Tree,
     pub folder: PathBuf,
+    /// The folder that it was just built from.
+    pub source: Option<String>,
+    /// Programs that it needs of the host beside its commands.
+    pub companions: Vec<String>,
 }
 
 impl Package {
     /// A folder is built. Anything else is an id or a prefix of one.
-    pub async fn find(home: &Home, config: &Config, name: &Path) -> Result<Self> {
+    pub async fn find(home: &Home, config: &Config, site: &Site, name: &Path) -> Result<Self> {
         if name.is_dir() {
-            return Self::build(home, config, name).await;
+            return Self::build(home, config, site, name).await;
         }
         if name.ends_with(FILE_NAME) && name.is_file() {
-            return Self::build(home, config, &name.with_file_name(".")).await;
+            return Self::build(home, config, site, &name.with_file_name(".")).await;
         }
         let prefix = name.to_string_lossy();
         match find_by_prefix(&snapshot::root(home), prefix.strip_prefix("sha256:").unwrap_or(&prefix), "package")? {
@@ -59,7 +67,7 @@ impl Package {
         }
     }
 
-    pub async fn build(home: &Home, config: &Config, source: &Path) -> Result<Self> {
+    pub async fn build(home: &Home, config: &Config, site: &Site, source: &Path) -> Result<Self> {
         let manifest_file = source.join(FILE_NAME);
         if !manifest_file.is_file() {
             return Err(Error::input(format_args!("there is no {FILE_NAME} in {}", source.display()))
@@ -67,34 +75,35 @@ impl Package {
         }
         let text = yaml::read_text(&manifest_file)?;
         let manifest: Manifest = yaml::parse(&text, &manifest_file)?;
+        let mut image = None;
         if let Some(reference) = &manifest.image {
-            ImageLock::pin(config, source, reference).await?;
+            image = Some(ImageLock::pin(config, source, reference).await?);
         }
+        dependencies::lock(&Workshop { home, config, site, manifest: &manifest, image: image.as_ref() }, source)
+            .await?;
         let mut draft = Draft::new(home, config, source);
         draft.add_package(source)?;
         // The very bytes that were parsed, whatever an editor has done since.
         draft.add_content(FILE_NAME, text.into_bytes());
+        let source = std::fs::canonicalize(source).on("read", source)?.to_string_lossy().into_owned();
+        Ok(Self { source: Some(source), ..Self::store(home, draft, manifest)? })
+    }
+
+    /// A package of one file of ours, whose caller gives it a command.
+    pub(crate) fn of_our_own(home: &Home, file: &str, content: &str) -> Result<Self> {
+        let mut draft = Draft::new(home, &Config::default(), file.as_ref());
+        draft.add_content(file, content.into());
+        let manifest = serde_json::json!({"name": "openchia", "command": [file], "dependencies": "none"});
+        Self::store(home, draft, serde_json::from_value(manifest).map_err(Error::input)?)
+    }
+
+    fn store(home: &Home, draft: Draft<'_>, manifest: Manifest) -> Result<Self> {
         let stored = draft.store()?;
         Self::assemble(stored.digest, manifest, stored.tree, snapshot::folder(home, stored.digest))
     }
 
-    /// The package of `openchia exec`: one command, and the files that it starts with.
-    pub fn for_command(
-        home: &Home,
-        config: &Config,
-        command: &[OsString],
-        files: &[PathBuf],
-        limits: SomeLimits,
-    ) -> Result<Self> {
-        limits.check().map_err(Error::input)?;
-        let words: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
-        let manifest = serde_json::json!({"name": "exec", "command": words, "workdir": "files", "limits": limits});
-        let mut draft = Draft::new(home, config, Path::new("."));
-        draft.add_content(FILE_NAME, format!("{manifest:#}\n").into_bytes());
-        files.iter().try_for_each(|file| draft.add_named(file))?;
-        let manifest = serde_json::from_value(manifest).map_err(Error::input)?;
-        let stored = draft.store()?;
-        Self::assemble(stored.digest, manifest, stored.tree, snapshot::folder(home, stored.digest))
+    pub fn is_from(&self, folder: &Option<String>) -> bool {
+        self.source.is_some() && self.source == *folder
     }
 
     pub fn open(home: &Home, id: Digest) -> Result<Self> {
@@ -116,7 +125,7 @@ impl Package {
 
     fn assemble(id: Digest, manifest: Manifest, tree: Tree, folder: PathBuf) -> Result<Self> {
         let image = manifest.image.as_ref().map(|reference| ImageLock::of_package(&folder, reference)).transpose()?;
-        Ok(Self { id, manifest, image, tree, folder })
+        Ok(Self { id, manifest, image, tree, folder, source: None, companions: Vec::new() })
     }
 
     pub fn file_count(&self) -> usize {

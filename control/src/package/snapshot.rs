@@ -1,7 +1,7 @@
 //! Copies files into the store under their digest. Only such copies enter a sandbox.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     fs::{self, File, Metadata, OpenOptions, Permissions},
     io::{self, Read, Write},
     os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink},
@@ -13,6 +13,7 @@ use openchia_protocol::{
     Digest, Hasher,
     evidence::Input,
     layout,
+    manifest::distinct,
     text::Name,
     tree::{Node, Tree, is_executable},
     units::Size,
@@ -31,6 +32,7 @@ use crate::{
 };
 
 const MAX_ENTRIES: usize = 500_000;
+const MAX_INPUTS: usize = 256;
 const MAX_BYTES: Size = Size(64 << 30);
 
 pub fn root(home: &Home) -> PathBuf {
@@ -73,21 +75,52 @@ pub fn require(home: &Home, digest: Digest) -> Result<()> {
     })
 }
 
-/// Brings a snapshot from a bundle into the store.
-pub fn restore(home: &Home, tree: Tree, blobs: &Blobs) -> Result<()> {
-    let mut draft = Draft::new(home, &Config::default(), Path::new("the bundle"));
-    for (name, node) in &tree.0 {
-        if let Node::File { digest, .. } = node {
-            let extent = &blobs.places[digest];
-            draft.bytes += extent.bytes;
-            draft.files.insert(name.clone(), Origin::Bundle(extent.clone()));
-        }
-    }
-    draft.tree = tree;
-    if draft.bytes > MAX_BYTES.0 { Err(draft.too_large()) } else { draft.commit().map(drop) }
+/// A snapshot that an archive carries, checked against its digest.
+pub fn carried(listings: &HashMap<Digest, Extent>, blobs: &Blobs, digest: Digest) -> Result<Option<Tree>> {
+    let Some(listing) = listings.get(&digest) else { return Ok(None) };
+    let is_whole = |tree: &Tree| tree.files().all(|(_, digest)| blobs.places.contains_key(&digest));
+    let tree = Tree::from_listing(io::BufReader::new(listing.open()?))
+        .filter(|tree| tree.digest() == digest && is_whole(tree));
+    tree.map(Some).ok_or_else(|| Error::evidence(format_args!("the archive's copy of {digest} has been changed")))
 }
 
-pub fn input(home: &Home, config: &Config, name: &Name, path: &Path) -> Result<Input> {
+/// Brings a tree whose files are among the blobs into the store.
+pub fn restore(home: &Home, subject: &Path, tree: Tree, blobs: &Blobs) -> Result<Digest> {
+    let mut draft = Draft::new(home, &Config::default(), subject);
+    for (name, digest) in tree.files() {
+        // An empty file has no blob.
+        let origin =
+            blobs.places.get(&digest).map_or(Origin::Content(Vec::new()), |extent| Origin::Blob(extent.clone()));
+        draft.bytes += origin.bytes();
+        draft.files.insert(name.into(), origin);
+    }
+    draft.tree = tree;
+    if draft.bytes > MAX_BYTES.0 || draft.tree.0.len() > MAX_ENTRIES {
+        Err(draft.too_large())
+    } else {
+        Ok(draft.commit()?.digest)
+    }
+}
+
+/// Puts every snapshot on disk.
+pub fn sync(home: &Home) -> io::Result<()> {
+    let root = File::open(root(home))?;
+    #[cfg(target_os = "linux")]
+    nix::unistd::syncfs(&root)?;
+    #[cfg(not(target_os = "linux"))]
+    nix::unistd::sync();
+    root.sync_all()
+}
+
+pub fn inputs(home: &Home, config: &Config, named: &[(Name, PathBuf)]) -> Result<Vec<Input>> {
+    if named.len() > MAX_INPUTS {
+        return Err(Error::input(format_args!("a run takes {MAX_INPUTS} inputs at most")).next("pass a folder"));
+    }
+    distinct("inputs", named.iter().map(|(name, _)| name)).map_err(Error::input)?;
+    named.iter().map(|(name, path)| input(home, config, name, path)).collect()
+}
+
+fn input(home: &Home, config: &Config, name: &Name, path: &Path) -> Result<Input> {
     let metadata = fs::metadata(path).on(&format!("read the input `{name}` at"), path)?;
     let mut draft = Draft::new(home, config, path);
     if metadata.is_dir() {
@@ -106,7 +139,17 @@ pub fn input(home: &Home, config: &Config, name: &Name, path: &Path) -> Result<I
 enum Origin {
     Disk(PathBuf, Box<Metadata>),
     Content(Vec<u8>),
-    Bundle(Extent),
+    Blob(Extent),
+}
+
+impl Origin {
+    fn bytes(&self) -> u64 {
+        match self {
+            Self::Disk(_, metadata) => metadata.len(),
+            Self::Content(content) => content.len() as u64,
+            Self::Blob(extent) => extent.bytes,
+        }
+    }
 }
 
 pub struct Stored {
@@ -139,12 +182,13 @@ impl<'a> Draft<'a> {
         self.add_folder(source, Path::new(""), true)?;
         // Git keeps no empty folder, so a checkout elsewhere would get another id.
         self.tree.0.retain(|_, node| *node != Node::Folder);
-        // The lock goes in even where `*.lock` is ignored.
-        let lock = source.join(image_lock::FILE_NAME);
-        match fs::symlink_metadata(&lock) {
-            Ok(metadata) => self.add(image_lock::FILE_NAME.into(), lock, metadata),
-            Err(_) => Ok(()),
+        // The locks go in even where `*.lock` is ignored.
+        for name in [image_lock::FILE_NAME].into_iter().chain(crate::dependencies::LOCK_FILES) {
+            if let Ok(metadata) = fs::symlink_metadata(source.join(name)) {
+                self.add(name.into(), source.join(name), metadata)?;
+            }
         }
+        Ok(())
     }
 
     /// Keeps a relative path as it was given, and only the last name of any other.
@@ -218,7 +262,7 @@ impl<'a> Draft<'a> {
         let mut tops = BTreeMap::<_, (u64, u64)>::new();
         for (name, origin) in &self.files {
             let top = tops.entry(name.iter().next().unwrap_or_default()).or_default();
-            *top = (top.0 + if let Origin::Disk(_, metadata) = origin { metadata.len() } else { 0 }, top.1 + 1);
+            *top = (top.0 + origin.bytes(), top.1 + 1);
         }
         let mut tops: Vec<_> = tops.into_iter().collect();
         tops.sort_by_key(|(_, (bytes, files))| {
@@ -236,7 +280,7 @@ impl<'a> Draft<'a> {
         let (mut meter, mut done) = (Meter::new(format!("reading {}", self.subject.display())), 0);
         for (name, origin) in &self.files {
             let node = match origin {
-                Origin::Bundle(_) => continue,
+                Origin::Blob(_) => continue,
                 Origin::Content(content) => Node::File { digest: Digest::of(content), executable: false },
                 Origin::Disk(path, metadata) => {
                     meter.show(done, self.bytes);
@@ -293,7 +337,7 @@ impl<'a> Draft<'a> {
                 Node::File { digest, executable } => (digest, executable),
             };
             let mut from: Box<dyn Read> = match &self.files[name] {
-                Origin::Bundle(extent) => Box::new(extent.open()?),
+                Origin::Blob(extent) => Box::new(extent.open()?),
                 Origin::Content(content) => Box::new(&content[..]),
                 Origin::Disk(path, _) => Box::new(
                     OpenOptions::new().read(true).custom_flags(nix::libc::O_NOFOLLOW).open(path).on("read", path)?,

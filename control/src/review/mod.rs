@@ -1,8 +1,10 @@
 //! A run's evidence, read for people.
 
 pub mod difference;
+pub mod package;
 pub mod report;
 pub mod transcript;
+pub mod versions;
 
 use ed25519_dalek::VerifyingKey;
 use openchia_protocol::evidence::{Exchange, Exchanges, Kind, Record, Started, Summary};

@@ -4,6 +4,7 @@ use std::{ffi::OsString, io::Read, os::unix::ffi::OsStringExt, sync::Arc};
 
 use ed25519_dalek::VerifyingKey;
 use openchia_protocol::{
+    Digest,
     evidence::{Carried, Kind, LogStream, Predecessor, Runtime, Started, Status, Summary},
     units::Usd,
 };
@@ -17,22 +18,21 @@ use crate::{
     Error, Result,
     config::Config,
     home::Home,
-    launch::choice::Choice,
+    launch::choice::Site,
     package::{Admitted, Package, admit_for_replay, snapshot},
     review::{Reviewed, difference},
-    store::{StoredRun, blobs::Blobs, verify::Evidence},
+    store::{StoredRun, blobs::Blobs, key, verify::Evidence},
 };
 
 /// Verified evidence, ready to be run again.
 pub struct Earlier {
     run: Reviewed,
-    seal: openchia_protocol::Digest,
+    seal: Digest,
     blobs: Arc<Blobs>,
 }
 
 pub struct Again {
     pub predecessor: Predecessor,
-    pub inputs: Vec<openchia_protocol::evidence::Input>,
     pub recording: Arc<Recording>,
 }
 
@@ -46,11 +46,26 @@ pub struct Comparison {
 
 impl Earlier {
     pub fn open(home: &Home, evidence: Evidence, trusted: &[VerifyingKey]) -> Result<Self> {
-        let mut run = Reviewed::of(evidence, trusted)?;
+        let run = Reviewed::of(evidence, trusted)?;
         let seal = run.verdict.as_ref().map_err(Clone::clone)?.seal;
+        Self::restore(home, run, seal)
+    }
+
+    /// A bundle that a package brings for its own checks. The package's id vouches for it, and no key does.
+    pub fn in_package(home: &Home, evidence: Evidence) -> Result<Self> {
+        let seal = Digest::of_reader(evidence.seal.as_ref().expect("a bundle has one").open()?)?;
+        let run = Reviewed::of(evidence, &[])?;
+        // Or it could name any snapshot in this store as its input.
+        if run.started().inputs.iter().any(|input| !run.evidence.snapshots.contains_key(&input.snapshot)) {
+            return Err(Error::input("the check's bundle lacks its inputs").next("export it with --with-content"));
+        }
+        Self::restore(home, run, seal)
+    }
+
+    fn restore(home: &Home, mut run: Reviewed, seal: Digest) -> Result<Self> {
         for digest in run.started().snapshots().collect::<Vec<_>>() {
             if let Some(tree) = run.evidence.snapshot(digest)? {
-                snapshot::restore(home, tree, &run.evidence.blobs)?;
+                snapshot::restore(home, "the bundle".as_ref(), tree, &run.evidence.blobs)?;
             }
         }
         Ok(Self { blobs: std::mem::take(&mut run.evidence.blobs).into(), seal, run })
@@ -91,22 +106,39 @@ impl Earlier {
     }
 
     /// `package` may be changed code, which gets the record's arguments.
-    pub fn replay(&self, home: &Home, config: &Config, package: Package, executor: Choice) -> Result<Request> {
-        let vouched = self.started().approval.clone().filter(|approval| approval.package == package.id);
-        let recording =
-            Recording::new(Mode::Replay, vec![(self.run.exchanges.0.values().cloned().collect(), self.blobs.clone())])?;
-        let predecessor = Predecessor::Replayed { run: self.started().run.clone(), seal: self.seal };
-        self.request(home, admit_for_replay(home, config, package, vouched)?, executor, predecessor, recording)
+    pub async fn replay(&self, home: &Home, config: &Config, package: Package, site: Site) -> Result<Request> {
+        let vouched = self.started().approvals().filter(|approval| approval.package == package.id).cloned().collect();
+        let mut request = self.request(home, config, admit_for_replay(home, config, package, vouched)?, site).await?;
+        self.answer(home, &mut request).map(|()| request)
     }
 
-    pub fn resume(
+    /// Gives another request this run's inputs, and its record for answers.
+    pub fn answer(&self, home: &Home, request: &mut Request) -> Result<()> {
+        let recording =
+            Recording::new(Mode::Replay, vec![(self.run.exchanges.0.values().cloned().collect(), self.blobs.clone())])?;
+        self.follow(
+            home,
+            request,
+            Predecessor::Replayed { run: self.started().run.clone(), seal: self.seal },
+            recording,
+        )
+    }
+
+    fn follow(&self, home: &Home, request: &mut Request, predecessor: Predecessor, recording: Recording) -> Result<()> {
+        request.inputs.clone_from(&self.started().inputs);
+        request.again = Some(Again { predecessor, recording: recording.into() });
+        request.inputs.iter().try_for_each(|input| snapshot::require(home, input.snapshot))
+    }
+
+    pub async fn resume(
         &self,
         home: &Home,
-        trusted: &[VerifyingKey],
+        config: &Config,
         admitted: Admitted,
-        executor: Choice,
+        site: Site,
         resend: bool,
     ) -> Result<Request> {
+        let trusted = &key::trusted(home, config, &[])?;
         let (started, summary) = (self.started(), &self.run.summary);
         if matches!(started.predecessor, Some(Predecessor::Replayed { .. }))
             || summary.ended.as_ref().is_some_and(|(_, ending)| ending.status == Status::Succeeded)
@@ -125,9 +157,8 @@ impl Earlier {
             runs.insert(0, (older.run.exchanges.0.into_values().collect(), older.blobs));
         }
         let predecessor = Predecessor::Resumed { run: started.run.clone(), seal: self.seal, carried: self.carried() };
-        let request =
-            self.request(home, admitted, executor, predecessor, Recording::new(Mode::Resume { resend }, runs)?)?;
-        Ok(Request { budget: self.budget(), ..request })
+        let mut request = Request { budget: self.budget(), ..self.request(home, config, admitted, site).await? };
+        self.follow(home, &mut request, predecessor, Recording::new(Mode::Resume { resend }, runs)?).map(|()| request)
     }
 
     /// All that this run and those before it have used. A call that was never answered counts at its reservation.
@@ -146,36 +177,25 @@ impl Earlier {
         carried
     }
 
-    fn request(
-        &self,
-        home: &Home,
-        admitted: Admitted,
-        executor: Choice,
-        predecessor: Predecessor,
-        recording: Recording,
-    ) -> Result<Request> {
+    async fn request(&self, home: &Home, config: &Config, admitted: Admitted, mut site: Site) -> Result<Request> {
         let (started, mut command) = (self.started(), self.command()?);
-        if admitted.package.id != started.package {
-            command.splice(
-                ..(started.own_words as usize).min(command.len()),
-                admitted.package.manifest.command.iter().map(Into::into),
-            );
+        let is_same = admitted.package.id == started.package;
+        if !is_same {
+            let own = admitted.package.manifest.command.iter().map(Into::into);
+            command.splice(..(started.own_words as usize).min(command.len()), own);
         }
-        started.inputs.iter().try_for_each(|input| snapshot::require(home, input.snapshot))?;
-        let mut request = Request::new(admitted, command, executor);
-        // The same program needs the same runtime.
+        // The same program needs the same runtime, and if they are still here the very same layers.
         if let Some(Runtime::Image { reference, .. }) =
             self.run.summary.launched.as_ref().map(|launched| &launched.runtime)
         {
-            request.default_image.clone_from(reference);
-            request.executor = if executor == Choice::Auto {
-                Choice::Named(openchia_protocol::evidence::Executor::Container)
-            } else {
-                executor
-            };
+            site = site.with_image(reference.clone());
         }
-        request.again = Some(Again { predecessor, inputs: started.inputs.clone(), recording: recording.into() });
-        Ok(request)
+        let has_layers = started.layers.iter().all(|layer| snapshot::require(home, layer.snapshot).is_ok());
+        let request = match is_same && has_layers && !admitted.is_pinned {
+            true => Request { layers: started.layers.clone(), ..Request::new(admitted, site) },
+            false => Request::prepare(home, config, admitted, site).await?,
+        };
+        Ok(Request { command, ..request })
     }
 
     pub fn compare(&self, recording: &Recording, replay: &Summary) -> Comparison {

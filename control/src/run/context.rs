@@ -2,7 +2,6 @@
 
 use std::{
     io,
-    path::PathBuf,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
@@ -10,18 +9,21 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
+use jiff::Timestamp;
 use openchia_broker::{Host, Progress, Sink, model::budget::Account, settings::Settings};
 use openchia_protocol::{
+    Digest,
     evidence::{Blob, Event},
     manifest::Authority,
 };
 
 use super::day;
 use crate::{
+    approval::{self, Standing},
     config::Config,
     home::Home,
     lock,
-    package::{Admitted, Stamp, approval},
+    package::{Admitted, Stamp},
     store::journal::Journal,
 };
 
@@ -30,10 +32,18 @@ pub struct Context {
     home: Home,
     sandbox: &'static str,
     authority: Authority,
-    approval_file: Option<PathBuf>,
-    config: Mutex<(Option<Stamp>, Arc<Settings>)>,
+    /// The package whose approvals the authority rests on.
+    approved: Option<Digest>,
+    current: Mutex<Current>,
     is_withdrawn: AtomicBool,
     progress: Box<dyn Fn(Progress) + Send + Sync>,
+}
+
+/// What was last read, and found to allow the run.
+struct Current {
+    config: Config,
+    approvals: Option<Stamp>,
+    until: Option<Timestamp>,
 }
 
 impl Context {
@@ -50,8 +60,8 @@ impl Context {
             home: home.clone(),
             sandbox,
             authority: admitted.authority.clone(),
-            approval_file: admitted.approval.as_ref().map(|approval| approval::file(home, approval.package)),
-            config: Mutex::new((config.stamp, config.broker.clone())),
+            approved: admitted.approvals.first().map(|approval| approval.package),
+            current: Mutex::new(Current { config: config.clone(), approvals: None, until: None }),
             is_withdrawn: false.into(),
             progress,
         }
@@ -67,20 +77,29 @@ impl Host for Context {
         if self.is_withdrawn.load(Ordering::Relaxed) {
             return Err("the run is ending".into());
         }
-        if self.approval_file.as_ref().is_some_and(|file| !file.exists()) {
-            return Err("the package's approval has been revoked".into());
-        }
         // The program reads this message, so it quotes nothing of the config.
         let broken = |_| "config.yaml has changed and has an error: `openchia doctor` shows it".to_owned();
-        let mut current = lock(&self.config);
-        if Stamp::of_path(&self.home.config_file).map_err(broken)? != current.0 {
+        let mut current = lock(&self.current);
+        if !current.config.is_current(&self.home).map_err(broken)? {
             let config = Config::load(&self.home).map_err(broken)?;
             self.journal
                 .record(None, Event::Reconfigured(config.record(&self.authority)))
                 .map_err(|error| error.to_string())?;
-            *current = (config.stamp, config.broker);
+            *current = Current { config, approvals: None, until: None };
         }
-        Ok(current.1.clone())
+        if let Some(package) = self.approved {
+            let revoked = || "the package's approval has been revoked, has expired or no longer counts".to_owned();
+            let stamp = Stamp::of_path(&approval::file(&self.home, package)).ok().flatten().ok_or_else(revoked)?;
+            if current.approvals != Some(stamp) || current.until.is_some_and(|until| until <= Timestamp::now()) {
+                let standing = Standing::of(&self.home, &current.config, package)
+                    .ok()
+                    .filter(Standing::is_met)
+                    .ok_or_else(revoked)?;
+                (current.approvals, current.until) =
+                    (Some(stamp), standing.valid.iter().filter_map(|it| it.expires).min());
+            }
+        }
+        Ok(current.config.broker.clone())
     }
 
     fn record(&self, event: Event) -> io::Result<()> {
@@ -101,7 +120,7 @@ impl Host for Context {
     }
 
     fn with_day(&self, change: &mut dyn FnMut(&mut Account)) -> io::Result<()> {
-        day::update(&self.home, &self.journal.run.id, change)
+        day::update(&self.home, lock(&self.current).config.host.day_is_shared, &self.journal.run.id, change)
     }
 
     fn progress(&self, progress: Progress) {

@@ -1,8 +1,9 @@
 //! What all runs together have spent today, by UTC, and what their calls in flight have reserved.
 
-use std::{collections::BTreeMap, fs, io};
+use std::{collections::BTreeMap, fs, io, path::PathBuf};
 
 use jiff::{Timestamp, civil::Date, tz::Offset};
+use nix::unistd::{User, geteuid};
 use openchia_broker::model::budget::Account;
 use openchia_protocol::units::Usd;
 use serde::{Deserialize, Serialize};
@@ -19,8 +20,16 @@ struct Day {
     held_by_run: BTreeMap<String, Usd>,
 }
 
-pub fn update(home: &Home, run: &str, change: &mut dyn FnMut(&mut Account)) -> io::Result<()> {
-    let (file, guard) = (home.data.join("spending.json"), open_log(&home.data.join("spending.lock"))?);
+/// Where the count is kept for all of this user's homes. No variable has a say in it.
+fn shared_folder() -> io::Result<PathBuf> {
+    let user = User::from_uid(geteuid())?
+        .ok_or_else(|| io::Error::other("this user has no home folder to count spending in"))?;
+    Ok(user.dir.join(".local/state/openchia"))
+}
+
+pub fn update(home: &Home, is_shared: bool, run: &str, change: &mut dyn FnMut(&mut Account)) -> io::Result<()> {
+    let folder = if is_shared { shared_folder()? } else { home.data.clone() };
+    let (file, guard) = (folder.join("spending.json"), open_log(&folder.join("spending.lock"))?);
     guard.lock()?;
     let before: Day =
         if_present(fs::read(&file))?.map(|bytes| Versioned::decode(&bytes)).transpose()?.unwrap_or_default();
@@ -29,7 +38,7 @@ pub fn update(home: &Home, run: &str, change: &mut dyn FnMut(&mut Account)) -> i
     if day.date < today {
         (day.date, day.spent) = (today, Usd(0));
     }
-    // Nobody will settle for a run that died, so its reservations stand.
+    // Nobody will settle for a run that died, so its reservations stand. So do those of another home's runs.
     for (_, held) in
         day.held_by_run.extract_if(.., |holder, _| holder != run && is_live(home, holder).is_ok_and(|live| !live))
     {

@@ -13,7 +13,6 @@ mod streams;
 use std::{
     ffi::OsString,
     io::{Read, Write},
-    path::PathBuf,
     sync::Arc,
 };
 
@@ -22,8 +21,8 @@ use handshake::Failure;
 use openchia_broker::{Broker, Progress};
 use openchia_protocol::{
     Digest,
-    evidence::{Ending, Event, Executor, FORMAT, MAIN_SANDBOX, Predecessor, Started, Status, Summary},
-    text::Name,
+    dependencies::Layer,
+    evidence::{Ending, Event, Executor, FORMAT, Input, MAIN_SANDBOX, Predecessor, Started, Status, Summary},
     units::Usd,
 };
 use tokio::sync::watch;
@@ -31,10 +30,11 @@ use tokio::sync::watch;
 use crate::{
     Error, OnFile, Result,
     config::Config,
+    dependencies::{self, Workshop},
     home::{Home, random_id, user_name, write_once},
-    launch::{self, choice::Choice},
-    package::{Admitted, snapshot},
-    runtime::HostRuntime,
+    launch::{self, choice::Site},
+    package::Admitted,
+    runtime::{HostRuntime, pin},
     store::{
         StoredRun,
         journal::Journal,
@@ -49,25 +49,28 @@ pub struct Request {
     pub admitted: Admitted,
     /// The whole command line.
     pub command: Vec<OsString>,
-    pub inputs: Vec<(Name, PathBuf)>,
-    pub executor: Choice,
-    pub default_image: String,
+    pub inputs: Vec<Input>,
+    pub layers: Vec<Layer>,
+    pub site: Site,
     pub budget: Option<Usd>,
-    /// For a replay or a resume, which bring their own inputs.
+    /// For a replay or a resume.
     pub again: Option<again::Again>,
 }
 
 impl Request {
-    pub fn new(admitted: Admitted, command: Vec<OsString>, executor: Choice) -> Self {
-        Self {
-            admitted,
-            command,
-            inputs: Vec::new(),
-            executor,
-            default_image: launch::default_image(),
-            budget: None,
-            again: None,
+    pub(crate) fn new(admitted: Admitted, site: Site) -> Self {
+        let command = admitted.package.manifest.command.iter().map(Into::into).collect();
+        Self { admitted, command, inputs: Vec::new(), layers: Vec::new(), site, budget: None, again: None }
+    }
+
+    /// Installs the package's dependencies if need be, and checks a pinned runtime.
+    pub async fn prepare(home: &Home, config: &Config, admitted: Admitted, site: Site) -> Result<Self> {
+        let package = &admitted.package;
+        if admitted.is_pinned {
+            pin::check(home, config, &site, package, &admitted.approvals).await?;
         }
+        let layers = dependencies::provide(&Workshop::for_package(home, config, &site, package), package, None).await?;
+        Ok(Self { layers, ..Self::new(admitted, site) })
     }
 }
 
@@ -108,13 +111,15 @@ pub async fn run(
 ) -> Result<Sealed> {
     let Request { admitted, command, .. } = &request;
     let package = &admitted.package;
-    let candidates = request.executor.candidates(home, config, package.image.is_some())?;
-    let uses_host = candidates.to_try.iter().any(|executor| *executor != Executor::Container);
-    let host_runtime = uses_host.then(|| HostRuntime::resolve(home, config, package, &command[0])).transpose()?;
-    let inputs = request
-        .again
-        .as_ref()
-        .map_or_else(|| snapshot_inputs(home, config, &request.inputs), |again| Ok(again.inputs.clone()))?;
+    let mut candidates = request.site.executor.candidates(home, config, package.image.is_some())?;
+    let uses_host = candidates.to_try[0] != Executor::Container;
+    // Layers and pins are for one runtime, so `auto` must not go on from the host's to an image.
+    if uses_host && (admitted.is_pinned || !request.layers.is_empty()) {
+        candidates.to_try.retain(|executor| *executor != Executor::Container);
+    }
+    let host_runtime =
+        uses_host.then(|| HostRuntime::resolve(home, config, package, &request.layers, &command[0])).transpose()?;
+    let inputs = request.inputs.clone();
     let shared = Arc::new(openchia_broker::Run::new(request.budget));
     for name in config.broker.credentials_for(&admitted.authority) {
         let unavailable =
@@ -141,7 +146,9 @@ pub async fn run(
         user: user_name(),
         package: package.id,
         name: package.manifest.name.clone(),
-        approval: admitted.approval.clone(),
+        approval: admitted.approvals.first().cloned(),
+        co_approvals: admitted.approvals.iter().skip(1).cloned().collect(),
+        layers: request.layers.clone(),
         command: journal.blobs.keep(&words).on("write to", &run.folder)?,
         inputs: inputs.clone(),
         config: config.record(&admitted.authority),
@@ -162,7 +169,7 @@ pub async fn run(
         broker.follow(again.recording.clone(), carried);
     }
     let broker = Arc::new(broker);
-    let plan = plan::plan(home, admitted, command, &inputs, console.is_watched);
+    let plan = plan::plan(home, &request, console.is_watched);
     let order = launch::Order {
         home,
         config,
@@ -171,7 +178,7 @@ pub async fn run(
         limits: admitted.limits,
         snapshots: &plan.snapshots,
         image: package.image.as_ref(),
-        default_image: &request.default_image,
+        default_image: &request.site.default_image,
         head_start,
         host_runtime: host_runtime.as_ref(),
     };
@@ -212,25 +219,6 @@ pub async fn run(
     let summary = sealed.map_err(|error| error.next("the next openchia command seals this run, once there is room"))?;
     if is_removed { marker.remove() } else { marker.note(&Note::Sealed) }?;
     Ok(Sealed { run, ending, summary, refusal })
-}
-
-fn snapshot_inputs(
-    home: &Home,
-    config: &Config,
-    named: &[(Name, PathBuf)],
-) -> Result<Vec<openchia_protocol::evidence::Input>> {
-    const MAX_INPUTS: usize = 256;
-    if named.len() > MAX_INPUTS {
-        return Err(Error::input(format_args!("a run takes {MAX_INPUTS} inputs at most")).next("pass a folder"));
-    }
-    let snapshot = |(index, (name, path)): (usize, &(Name, PathBuf))| match named[..index]
-        .iter()
-        .any(|(earlier, _)| earlier == name)
-    {
-        true => Err(Error::input(format_args!("two inputs are named `{name}`")).next("give each its own name")),
-        false => snapshot::input(home, config, name, path),
-    };
-    named.iter().enumerate().map(snapshot).collect()
 }
 
 /// Two resumes of one run would each get the whole of its remaining budget.

@@ -1,14 +1,13 @@
 //! What the worker is told to run.
 
-use std::ffi::OsString;
-
 use openchia_protocol::{
-    evidence::Input,
+    dependencies::Ecosystem,
     layout,
     manifest::{FILE_NAME, Workdir},
     wire::{Plan, Snapshot},
 };
 
+use super::Request;
 use crate::{
     home::Home,
     package::{Admitted, snapshot},
@@ -18,14 +17,15 @@ use crate::{
 const PLACEHOLDER: &str = "openchia-placeholder";
 
 /// The launcher adds its runtime's paths and variables.
-pub fn plan(home: &Home, admitted: &Admitted, command: &[OsString], inputs: &[Input], is_watched: bool) -> Plan {
-    let Admitted { package, limits, .. } = admitted;
+pub fn plan(home: &Home, request: &Request, is_watched: bool) -> Plan {
+    let Request { admitted: Admitted { package, limits, .. }, command, inputs, layers, .. } = request;
     // The manifest's, since a replay has no authority and must still look the same from inside.
     let rules = &package.manifest.egress_allowlist;
     let snapshot = |digest, at: String, single_file| Snapshot {
         digest,
         at,
         single_file,
+        is_layer: false,
         source: snapshot::folder(home, digest).into(),
     };
     let mut snapshots: Vec<_> = inputs
@@ -35,6 +35,18 @@ pub fn plan(home: &Home, admitted: &Admitted, command: &[OsString], inputs: &[In
     // A bare `exec` has nothing to show, and an engine is spared a volume for each command.
     if package.manifest.workdir != Workdir::Files || package.tree.0.len() > 1 {
         snapshots.push(snapshot(package.id, layout::PACKAGE.into(), false));
+    }
+
+    snapshots.extend(
+        layers.iter().map(|layer| Snapshot {
+            is_layer: true,
+            ..snapshot(layer.snapshot, layer.ecosystem.place().into(), false)
+        }),
+    );
+    let mut search_paths = Vec::new();
+    for ecosystem in layers.iter().map(|layer| layer.ecosystem) {
+        search_paths.push(("PATH".into(), format!("{}/{}", ecosystem.place(), ecosystem.programs())));
+        search_paths.extend((ecosystem == Ecosystem::Python).then(|| ("PYTHONPATH".into(), ecosystem.place().into())));
     }
 
     let mut env = vec![
@@ -56,10 +68,11 @@ pub fn plan(home: &Home, admitted: &Admitted, command: &[OsString], inputs: &[In
     let copy_package_except = match package.manifest.workdir {
         Workdir::Package => None,
         Workdir::Copy => Some(Vec::new()),
-        Workdir::Files => Some(vec![FILE_NAME.into()]),
+        Workdir::Files => Some([FILE_NAME].into_iter().chain(package.declarations()).map(Into::into).collect()),
     };
     Plan {
-        command: command.into(),
+        command: command.clone(),
+        search_paths,
         env: env.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
         workdir: if copy_package_except.is_some() { layout::WORKSPACE } else { layout::PACKAGE }.into(),
         copy_package_except,

@@ -2,6 +2,7 @@
 
 mod installation;
 mod libraries;
+pub mod pin;
 
 use std::{
     collections::BTreeSet,
@@ -13,14 +14,15 @@ use std::{
 };
 
 use openchia_protocol::{
-    evidence::Runtime, layout, manifest::Workdir, policy, text::matches_pattern, tree::is_executable,
+    dependencies::Layer, evidence::Runtime, layout, manifest::Workdir, policy, text::matches_pattern,
+    tree::is_executable,
 };
 
 use crate::{
     Error, OnFile, Result,
     config::Config,
     home::{Home, names_in},
-    package::Package,
+    package::{Package, snapshot},
 };
 
 const POLICY: &str = include_str!("../../../policies/filesystem.policy");
@@ -37,14 +39,35 @@ pub struct HostRuntime {
 }
 
 struct Resolver<'a> {
-    package: &'a Package,
+    package: Option<&'a Package>,
     trees: Vec<PathBuf>,
     /// Folders that go ahead of the system's on `PATH`.
     programs: Vec<PathBuf>,
 }
 
 impl HostRuntime {
-    pub fn resolve(home: &Home, config: &Config, package: &Package, program: &OsStr) -> Result<Self> {
+    pub fn resolve(home: &Home, config: &Config, package: &Package, layers: &[Layer], program: &OsStr) -> Result<Self> {
+        let interpreter = |layer: &Layer| crate::dependencies::interpreter(&package.manifest, layer.ecosystem);
+        let brings_it = |layer: &&Layer| {
+            let programs = snapshot::folder(home, layer.snapshot).join(layer.ecosystem.programs());
+            !program.as_encoded_bytes().contains(&b'/') && programs.join(program).exists()
+        };
+        let program = layers.iter().find(brings_it).map_or(program, |layer| interpreter(layer).as_ref());
+        let companions = layers.iter().map(interpreter).chain(package.companions.iter().map(String::as_str));
+        Self::with(home, config, Some(package), companions.collect(), program)
+    }
+
+    pub fn of_program(home: &Home, config: &Config, program: &str) -> Result<Self> {
+        Self::with(home, config, None, Vec::new(), program.as_ref())
+    }
+
+    fn with(
+        home: &Home,
+        config: &Config,
+        package: Option<&Package>,
+        companions: Vec<&str>,
+        program: &OsStr,
+    ) -> Result<Self> {
         let mut resolver = Resolver { package, trees: system_trees()?, programs: Vec::new() };
         for tree in &config.host.runtimes {
             resolver.expose(fs::canonicalize(tree).on("find the runtime", tree)?);
@@ -53,6 +76,9 @@ impl HostRuntime {
             resolver
                 .programs
                 .push([tree.join("bin"), tree.join(".bin")].into_iter().find(|folder| folder.is_dir()).unwrap_or(own));
+        }
+        for companion in companions.into_iter().filter(|companion| *companion != program) {
+            resolver.locate(companion.as_ref())?;
         }
         let mut executable = resolver.locate(program)?;
         for _ in 0..MAX_INTERPRETERS {
@@ -132,13 +158,14 @@ impl Resolver<'_> {
         if !program.as_encoded_bytes().contains(&b'/') {
             return self.search(program);
         }
-        let start = if self.package.manifest.workdir == Workdir::Package { layout::PACKAGE } else { layout::WORKSPACE };
+        let Some(package) = self.package else { return self.adopt(path) };
+        let start = if package.manifest.workdir == Workdir::Package { layout::PACKAGE } else { layout::WORKSPACE };
         let inside = Path::new(start).join(path);
         let Ok(relative) = inside.strip_prefix(layout::PACKAGE).or(inside.strip_prefix(start)) else {
             // An input is not on the host at this path. The worker reports it if it cannot run.
             return if path.starts_with(layout::INPUTS) { Ok("/usr/bin/env".into()) } else { self.adopt(path) };
         };
-        let file = self.package.folder.join(relative);
+        let file = package.folder.join(relative);
         match fs::metadata(&file)
             .ok()
             .filter(|found| found.is_file() && !relative.components().any(|part| part == Component::ParentDir))

@@ -21,8 +21,8 @@ use super::{
 };
 use crate::{
     Error, OnFile, Result,
+    approval::{self, Record},
     home::{Home, names_in},
-    package::approval,
 };
 
 #[derive(Default, Serialize)]
@@ -56,7 +56,7 @@ pub fn audit(home: &Home, trusted: &[VerifyingKey], checkpoint: Option<Head>) ->
     let stored = names_in(&runs_folder(home))?;
     let mut live: BTreeSet<_> = names_in(&live::folder(home))?.into_iter().collect();
     let (mut audit, mut position) = (Audit::default(), Position::default());
-    let (mut runs, mut approvals) = (BTreeMap::new(), BTreeMap::new());
+    let (mut runs, mut approvals) = (BTreeMap::new(), BTreeMap::<_, Record>::new());
     ledger::read(home, &mut position, |entry, line| {
         if !ledger::is_signed(line, trusted) {
             return Err(Error::evidence(format_args!(
@@ -74,8 +74,8 @@ pub fn audit(home: &Home, trusted: &[VerifyingKey], checkpoint: Option<Head>) ->
             Fact::Started { run, .. } => drop(runs.insert(run, State::Started)),
             Fact::Sealed { run, seal } => drop(runs.insert(run, State::Sealed(seal))),
             Fact::Removed { run } => drop(runs.insert(run, State::Removed)),
-            Fact::Approved(approval) => drop(approvals.insert(approval.package, approval)),
-            Fact::Revoked { package, .. } => drop(approvals.remove(&package)),
+            Fact::Approved(approval) => approvals.entry(approval.package).or_default().add(approval),
+            Fact::Revoked { package, .. } | Fact::Declined { package, .. } => drop(approvals.remove(&package)),
             Fact::KeyRotated { .. } | Fact::Checkpoint(_) => {}
         }
         Ok(())
@@ -111,7 +111,7 @@ pub fn audit(home: &Home, trusted: &[VerifyingKey], checkpoint: Option<Head>) ->
         }
     }
     for package in approval::all(home)?.into_iter().chain(approvals.keys().copied()).collect::<BTreeSet<_>>() {
-        if approval::find(home, package)?.as_ref() != approvals.get(&package) {
+        if Record::read(home, package)?.approvals != approvals.remove(&package).unwrap_or_default().approvals {
             audit.problems.push(format!("the approval of {package} is not what the ledger says"));
         }
     }

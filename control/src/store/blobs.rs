@@ -167,6 +167,16 @@ impl Extent {
         Ok(Self { bytes: fs::metadata(&file)?.len(), file: file.into(), offset: 0 })
     }
 
+    pub fn is_true(&self, digest: Digest) -> Result<bool> {
+        Ok(Digest::of_reader(self.open()?)? == digest)
+    }
+
+    pub fn check(&self, digest: Digest) -> Result<()> {
+        self.is_true(digest)?
+            .then_some(())
+            .ok_or_else(|| Error::evidence(format_args!("the content {digest} has been changed")))
+    }
+
     pub fn open(&self) -> Result<io::Take<File>> {
         let mut file = File::open(&*self.file).on("read", &*self.file)?;
         file.seek(SeekFrom::Start(self.offset)).on("read", &*self.file)?;

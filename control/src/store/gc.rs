@@ -18,8 +18,9 @@ use super::{
 };
 use crate::{
     OnFile, Result,
+    approval::{self, waiting},
     home::{Home, if_present, names_in, open_log, random_id},
-    package::{approval, snapshot},
+    package::{Package, receipt, snapshot},
 };
 
 /// A snapshot that was used this recently may be about to enter a run that has no journal yet.
@@ -91,11 +92,16 @@ pub fn plan(home: &Home, retention: &Retention) -> Result<Sweep> {
         .filter_map(|id| candidate(home, id).transpose())
         .collect::<Result<Vec<_>>>()?;
     runs.sort_by_key(|run| run.started);
+    let mut approved = HashSet::new();
+    for id in approval::all(home)? {
+        let layers = Package::open(home, id).and_then(|package| receipt::layers_of(home, &package)).unwrap_or_default();
+        approved.extend(layers.iter().map(|layer| layer.snapshot).chain([id]));
+    }
     let root = snapshot::root(home);
     let mut snapshots = std::collections::HashMap::new();
     for digest in names_in(&root)?.iter().filter_map(|name| name.parse::<Digest>().ok()) {
         let folder = snapshot::folder(home, digest);
-        let is_kept = is_recent(&folder) || approval::file(home, digest).exists();
+        let is_kept = is_recent(&folder) || approved.contains(&digest) || waiting::is_asked(home, digest);
         snapshots.insert(digest, (size_of(&folder), usize::from(is_kept)));
     }
     let has_content = |run: &Candidate| run.content > 0 || run.is_live;

@@ -30,8 +30,8 @@ const SIGNATURE_LABEL: &[u8] = b"openchia ledger 1\n";
 const SIGNATURE_OPENING: &[u8] = b",\"sig\":\"";
 const SIGNATURE_CLOSING: &[u8] = b"\"}\n";
 const SIGNATURE_BYTES: usize = SIGNATURE_OPENING.len() + 88 + SIGNATURE_CLOSING.len();
-/// Far more than any line.
-const TAIL_BYTES: u64 = 8 << 10;
+/// More than any line.
+const TAIL_BYTES: u64 = 16 << 10;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -41,6 +41,13 @@ pub enum Fact {
     Revoked {
         package: Digest,
         by: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        reason: Option<String>,
+    },
+    Declined {
+        package: Digest,
+        by: String,
+        reason: Option<String>,
     },
     KeyRotated {
         new_key: Digest,

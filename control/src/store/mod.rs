@@ -1,5 +1,6 @@
 //! Runs as they are kept: journals, blobs, seals and the ledger.
 
+pub mod archive;
 pub mod audit;
 pub mod blobs;
 pub mod bundle;

@@ -77,7 +77,7 @@ impl Evidence {
         let unsealed = || Error::evidence("there is no seal").next("wait for the run to end");
         let mut envelope = Vec::new();
         self.seal.as_ref().ok_or_else(unsealed)?.open()?.take(seal::MAX_BYTES).read_to_end(&mut envelope)?;
-        let (claim, key) = seal::open(&envelope, trusted).map_err(|error| {
+        let (claim, key) = seal::open::<seal::Claim>(&envelope, trusted).map_err(|error| {
             Error::evidence(error).next("if another machine made it, pass that machine's public key with --key")
         })?;
         if self.expected_id.as_ref().is_some_and(|id| *id != claim.run) {
@@ -102,7 +102,7 @@ impl Evidence {
                     None => drop(absent.insert(blob.digest)),
                     Some(place)
                         if place.bytes == blob.bytes
-                            && (!checked.insert(blob.digest) || is_true(blob.digest, place)?) => {}
+                            && (!checked.insert(blob.digest) || place.is_true(blob.digest)?) => {}
                     Some(_) => return Err(bad(&format_args!("its content {} has been changed", blob.digest))),
                 }
             }
@@ -131,9 +131,7 @@ impl Evidence {
         // A changed name in the pack would otherwise pass for absent content.
         let unnamed = self.blobs.places.iter().filter(|(digest, _)| !checked.contains(digest));
         for (digest, place) in unnamed.chain(self.blobs.repeats.iter().map(|(digest, place)| (digest, place))) {
-            if !is_true(*digest, place)? {
-                return Err(Error::evidence(format_args!("the content {digest} has been changed")));
-            }
+            place.check(*digest)?;
         }
         for digest in self.snapshots.keys() {
             if !started.snapshots().any(|named| named == *digest) {
@@ -158,8 +156,4 @@ impl Evidence {
             blobs_absent: absent.len(),
         })
     }
-}
-
-fn is_true(digest: Digest, place: &Extent) -> Result<bool> {
-    Ok(Digest::of_reader(place.open()?)? == digest)
 }

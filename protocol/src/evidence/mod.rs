@@ -1,5 +1,6 @@
 //! The journal of a run, its seal, and how both are checked. `docs/evidence.md` describes them.
 
+mod approval;
 mod audit;
 mod chain;
 mod exchange;
@@ -8,6 +9,7 @@ mod record;
 pub mod seal;
 mod summary;
 
+pub use approval::{Approval, Review};
 pub use audit::{Audit, Misfit};
 pub use chain::{Chain, ChainError, Entry, Head, MAX_LINE_BYTES};
 pub use exchange::*;

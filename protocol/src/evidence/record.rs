@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Attempt, Entry, Request, Response, Settlement, Spend, Upload};
+use super::{Approval, Attempt, Entry, Request, Response, Settlement, Spend, Upload};
 use crate::{
     Digest,
+    dependencies::Layer,
     endpoint::Endpoint,
     keywords,
     limits::{Ceiling, Limits},
@@ -75,6 +75,11 @@ pub struct Started {
     pub package: Digest,
     pub name: Name,
     pub approval: Option<Approval>,
+    /// Those of further approvers.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub co_approvals: Vec<Approval>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub layers: Vec<Layer>,
     /// The command and its arguments, each ended by NUL.
     pub command: Blob,
     pub inputs: Vec<Input>,
@@ -102,17 +107,6 @@ pub struct Carried {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Approval {
-    pub package: Digest,
-    pub by: String,
-    #[schemars(with = "String")]
-    pub at: Timestamp,
-    pub review: Review,
-}
-
-keywords!(Review, "a kind of review" { Reviewed = "reviewed", Unreviewed = "unreviewed" });
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Input {
     pub name: Name,
     /// The digest of its snapshot.
@@ -126,6 +120,9 @@ pub struct Input {
 pub struct Configuration {
     /// The digest of the file, if there is one.
     pub digest: Option<Digest>,
+    /// The same for the system's config.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub system: Option<Digest>,
     /// Those of the operator's allowed hosts that the package's rules name.
     pub allowed_hosts: Vec<Endpoint>,
 }
@@ -212,9 +209,14 @@ impl Started {
         if let Some(Predecessor::Resumed { carried, .. }) = &self.predecessor { Some(carried) } else { None }
     }
 
-    /// The package's and the inputs'.
+    pub fn approvals(&self) -> impl Iterator<Item = &Approval> {
+        self.approval.iter().chain(&self.co_approvals)
+    }
+
+    /// The package's, the layers' and the inputs'.
     pub fn snapshots(&self) -> impl Iterator<Item = Digest> {
-        [self.package].into_iter().chain(self.inputs.iter().map(|input| input.snapshot))
+        let layers = self.layers.iter().map(|layer| layer.snapshot);
+        [self.package].into_iter().chain(layers).chain(self.inputs.iter().map(|input| input.snapshot))
     }
 }
 

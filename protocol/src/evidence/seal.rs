@@ -3,7 +3,7 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{FORMAT, Head, Status};
 use crate::Digest;
@@ -65,7 +65,15 @@ pub enum SealError {
     Unknown,
 }
 
-impl Claim {
+impl Predicate for Claim {
+    fn subject(&self) -> (&str, Digest) {
+        (JOURNAL_FILE_NAME, self.journal)
+    }
+
+    fn format(&self) -> u32 {
+        self.format
+    }
+
     fn predicate_type(&self) -> &'static str {
         if self.replay_of.is_some() { "urn:openchia:replay:v1" } else { "urn:openchia:run:v1" }
     }
@@ -80,12 +88,21 @@ fn signed_bytes(payload_type: &str, payload: &[u8]) -> Vec<u8> {
     [format!("DSSEv1 {} {payload_type} {} ", payload_type.len(), payload.len()).as_bytes(), payload].concat()
 }
 
-pub fn sign(claim: &Claim, key: &SigningKey) -> Vec<u8> {
+/// What a key can vouch for.
+pub trait Predicate: Serialize + DeserializeOwned {
+    fn predicate_type(&self) -> &'static str;
+    /// The name and digest of what it is about.
+    fn subject(&self) -> (&str, Digest);
+    fn format(&self) -> u32;
+}
+
+pub fn sign(predicate: &impl Predicate, key: &SigningKey) -> Vec<u8> {
+    let (name, digest) = predicate.subject();
     let statement = Statement {
         kind: STATEMENT_TYPE.into(),
-        subject: serde_json::json!([{"name": JOURNAL_FILE_NAME, "digest": {"sha256": claim.journal.hex()}}]),
-        predicate_type: claim.predicate_type().into(),
-        predicate: claim,
+        subject: serde_json::json!([{"name": name, "digest": {"sha256": digest.hex()}}]),
+        predicate_type: predicate.predicate_type().into(),
+        predicate,
     };
     let payload = serde_json::to_vec(&statement).expect("a statement is plain data");
     let signature = key.sign(&signed_bytes(PAYLOAD_TYPE, &payload));
@@ -101,7 +118,7 @@ pub fn sign(claim: &Claim, key: &SigningKey) -> Vec<u8> {
 }
 
 /// The claim, and which of the trusted keys made it.
-pub fn open(seal: &[u8], trusted: &[VerifyingKey]) -> Result<(Claim, VerifyingKey), SealError> {
+pub fn open<P: Predicate>(seal: &[u8], trusted: &[VerifyingKey]) -> Result<(P, VerifyingKey), SealError> {
     fn malformed(cause: impl ToString) -> SealError {
         SealError::Malformed(cause.to_string())
     }
@@ -114,10 +131,10 @@ pub fn open(seal: &[u8], trusted: &[VerifyingKey]) -> Result<(Claim, VerifyingKe
     let made_it =
         |key: &&VerifyingKey| key_id(key).hex() == signed.keyid && key.verify_strict(&message, &signature).is_ok();
     let key = trusted.iter().find(made_it).ok_or(SealError::Untrusted)?;
-    let statement: Statement<Claim> = serde_json::from_slice(&payload).map_err(|_| SealError::Unknown)?;
+    let statement: Statement<P> = serde_json::from_slice(&payload).map_err(|_| SealError::Unknown)?;
     let kinds = (payload_type.as_str(), statement.kind.as_str(), statement.predicate_type.as_str());
     if kinds != (PAYLOAD_TYPE, STATEMENT_TYPE, statement.predicate.predicate_type())
-        || statement.predicate.format != FORMAT
+        || statement.predicate.format() != FORMAT
     {
         return Err(SealError::Unknown);
     }

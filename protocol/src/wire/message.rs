@@ -54,6 +54,8 @@ pub const SILENCE: Duration = Duration::from_secs(30);
 pub struct Plan {
     pub command: Vec<OsString>,
     pub env: Vec<(String, OsString)>,
+    /// Folders that go first in variables such as `PATH`.
+    pub search_paths: Vec<(String, String)>,
     pub workdir: String,
     /// Copy the package to the workspace first, except for these names.
     pub copy_package_except: Option<Vec<String>>,
@@ -75,6 +77,8 @@ pub struct Snapshot {
     /// Where the program finds it.
     pub at: String,
     pub single_file: bool,
+    /// A layer is checked when it is made or imported, so that its size adds nothing to a start.
+    pub is_layer: bool,
     /// Its folder in the store, for a worker that builds its own view.
     pub source: OsString,
 }
@@ -116,6 +120,9 @@ pub enum Exit {
     Code(u8),
     Signal(u8),
 }
+
+/// The exit code of a keeper whose worker the kernel killed for memory.
+pub const OUT_OF_MEMORY: i32 = 137;
 
 /// The ceilings that the worker watches.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

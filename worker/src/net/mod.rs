@@ -21,6 +21,8 @@ use tokio::{
 /// Further connections wait in the listener's queue.
 const MAX_CONNECTIONS: usize = 2 * MAX_STREAMS;
 
+const TLS_HANDSHAKE: u8 = 22;
+
 pub struct Network {
     resolver: std::net::UdpSocket,
     plain: TcpListener,
@@ -65,7 +67,14 @@ async fn accept(listener: TcpListener, authority: Option<Arc<Authority>>, room: 
         let (authority, link) = (authority.clone(), link.clone());
         tokio::spawn(async move {
             let _place = place;
-            let Some(authority) = authority else { return http::serve(socket, false, false, link).await };
+            // Plain HTTP on a rule's port is passed on too, so that it gets an answer and a record.
+            let mut first = [TLS_HANDSHAKE];
+            if authority.is_some() {
+                let _ = socket.peek(&mut first).await;
+            }
+            let Some(authority) = authority.filter(|_| first == [TLS_HANDSHAKE]) else {
+                return http::serve(socket, false, false, link).await;
+            };
             if let Ok(socket) = authority.accept(socket).await {
                 let http2 = socket.get_ref().1.alpn_protocol() == Some(b"h2");
                 http::serve(socket, true, http2, link).await;

@@ -95,7 +95,7 @@ pub fn resolver_files() -> std::io::Result<Vec<u8>> {
     let mut archive = tar::Builder::new(Vec::new());
     for (name, content) in [("etc/resolv.conf", "nameserver 127.0.0.1\n"), ("etc/nsswitch.conf", "hosts: dns files\n")]
     {
-        crate::store::bundle::append(&mut archive, name, content.len() as u64, content.as_bytes())?;
+        crate::store::archive::append(&mut archive, name, content.len() as u64, content.as_bytes())?;
     }
     archive.into_inner()
 }

@@ -7,7 +7,7 @@ use nix::unistd::geteuid;
 use openchia_protocol::{
     evidence::Source::Inspected,
     limits::{Ceiling, Limits},
-    wire::{Confinement, Exceeded},
+    wire::{Confinement, Exceeded, OUT_OF_MEMORY},
 };
 use zbus::{Connection, Fd, OwnedVariant, Variant};
 
@@ -166,6 +166,7 @@ impl Sandbox for Service {
             let status: i32 = self.property("ExecMainStatus").await.unwrap_or_default();
             match self.property::<String>("Result").await.as_deref() {
                 Ok("oom-kill") => Death::Ceiling(Exceeded::Memory),
+                Ok("exit-code") if status == OUT_OF_MEMORY => Death::Ceiling(Exceeded::Memory),
                 Ok("timeout") => Death::Ceiling(Exceeded::Time),
                 Ok(result) => {
                     Death::Other(format!("its unit ended with `{result}`, status {status}. {words}").trim().into())
