@@ -50,11 +50,11 @@ fn find_rule<'a>(broker: &'a Broker, head: &RequestHead) -> Result<(&'a Rule, Ta
         return Err(Failure::denied("plain http is not carried: use https"));
     }
     let target = Target::parse(&head.authority, &head.target).map_err(Failure::denied)?;
-    let (endpoint, made) = (target.endpoint(), lock(&broker.requests_made));
+    let endpoint = target.endpoint();
     let fits = broker.authority.rules.iter().map(|rule| (rule, rule.fit(&head.method, endpoint, target.path())));
     // The first rule that fits and has requests left, or else the nearest miss.
     let best = fits.rev().max_by_key(|(rule, fit)| match fit {
-        Ok(()) => (true, made.get(&rule.name).copied().unwrap_or(0) < rule.max_requests, None),
+        Ok(()) => (true, broker.requests_made(&rule.name) < rule.max_requests, None),
         Err(mismatch) => (false, false, Some(*mismatch)),
     });
     Err(Failure::denied(match best {
@@ -121,8 +121,8 @@ fn request_too_large(rule: &Rule) -> String {
 }
 
 fn spend_request(broker: &Broker, rule: &Rule) -> Result<(), Failure> {
-    let mut made = lock(&broker.requests_made);
-    let made = made.entry(rule.name.clone()).or_default();
+    let mut made = lock(&broker.run.requests_made);
+    let made = made.entry(broker.account.clone()).or_default().entry(rule.name.clone()).or_default();
     if *made >= rule.max_requests {
         let Rule { name, max_requests, .. } = rule;
         return Err(Failure::denied(format_args!(

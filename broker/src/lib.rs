@@ -26,8 +26,9 @@ use std::{
 
 pub use credentials::{Credentials, Unavailable};
 pub use host::{Host, Progress, Sink};
+pub use local::is_origin;
 use openchia_protocol::{
-    evidence::Carried,
+    evidence::{Carried, Spend},
     manifest::Authority,
     text::Name,
     units::Usd,
@@ -51,11 +52,33 @@ pub enum Fatal {
     Denials,
 }
 
+/// A budget in dollars, for one run or for all the runs of a batch.
+#[derive(Clone)]
+pub struct Purse(Arc<Books>);
+
+impl Purse {
+    pub fn new(budget: Option<Usd>) -> Self {
+        Self(Arc::new(Books::new(budget)))
+    }
+
+    pub fn budget(&self) -> Option<Usd> {
+        self.0.budget
+    }
+
+    /// Takes out what earlier runs have spent.
+    pub fn charge(&self, spend: &Spend) {
+        self.0.charge(spend.usd.unwrap_or_default());
+    }
+}
+
 /// What the sandboxes of one run share.
 pub struct Run {
     pub credentials: Credentials,
     clients: Clients,
-    books: Books,
+    id: String,
+    books: Arc<Books>,
+    /// By account, and then by rule.
+    requests_made: Mutex<BTreeMap<String, BTreeMap<Name, u64>>>,
     /// Bytes of model requests that are held in memory.
     buffers: Semaphore,
     cooling: model::Cooling,
@@ -70,14 +93,29 @@ struct Counts {
 }
 
 impl Run {
-    pub fn new(budget: Option<Usd>) -> Self {
+    pub fn new(purse: &Purse, id: &str) -> Self {
         Self {
             credentials: Credentials::default(),
             clients: Clients::default(),
-            books: Books::new(budget),
+            id: id.into(),
+            books: purse.0.clone(),
+            requests_made: Mutex::default(),
             buffers: Semaphore::new(4 * model::MAX_REQUEST_BYTES),
             cooling: model::Cooling::default(),
             counts: Mutex::default(),
+        }
+    }
+
+    /// All starts of one Episode draw on the same rules and slots.
+    fn account(&self, episode: Option<&Name>) -> String {
+        format!("{}/{}", self.id, episode.map_or("", |id| id))
+    }
+
+    /// Starts each rule and slot from what earlier runs have used.
+    pub fn carry(&self, carried: &Carried) {
+        for (episode, used) in carried.episodes.iter().map(|(id, used)| (Some(id), used)).chain([(None, carried)]) {
+            lock(&self.requests_made).insert(self.account(episode), used.requests.clone());
+            used.spend.iter().for_each(|(slot, spend)| self.books.carry(&self.account(episode), slot, spend));
         }
     }
 }
@@ -86,23 +124,30 @@ impl Run {
 pub struct Broker {
     run: Arc<Run>,
     host: Arc<dyn Host>,
-    sandbox: String,
+    account: String,
     authority: Authority,
     inputs: Vec<Name>,
-    requests_made: Mutex<BTreeMap<Name, u64>>,
     recording: Option<Arc<dyn recorded::Recording>>,
 }
 
 impl Broker {
-    pub fn new(run: Arc<Run>, host: Arc<dyn Host>, sandbox: &str, authority: Authority, inputs: Vec<Name>) -> Self {
-        Self { run, host, sandbox: sandbox.into(), authority, inputs, requests_made: Mutex::default(), recording: None }
+    pub fn new(
+        run: Arc<Run>,
+        host: Arc<dyn Host>,
+        episode: Option<&Name>,
+        authority: Authority,
+        inputs: Vec<Name>,
+    ) -> Self {
+        Self { account: run.account(episode), run, host, authority, inputs, recording: None }
     }
 
-    /// Answers from a record where it can, and starts from what earlier runs have used.
-    pub fn follow(&mut self, recording: Arc<dyn recorded::Recording>, carried: Carried) {
+    /// Answers from a record where it can.
+    pub fn follow(&mut self, recording: Arc<dyn recorded::Recording>) {
         self.recording = Some(recording);
-        self.requests_made = carried.requests.into();
-        carried.spend.iter().for_each(|(slot, spend)| self.run.books.carry(&self.sandbox, slot, spend));
+    }
+
+    fn requests_made(&self, rule: &Name) -> u64 {
+        lock(&self.run.requests_made).get(&self.account).and_then(|made| made.get(rule)).copied().unwrap_or(0)
     }
 
     /// Loads the trusted roots, so that the first request need not wait for them.

@@ -96,15 +96,13 @@ fn describe(broker: &Broker, slot: &str) -> Value {
 }
 
 fn budget(broker: &Broker) -> Value {
-    let made = lock(&broker.requests_made);
-    let left = |rule: &openchia_protocol::rule::Rule| {
-        rule.max_requests.saturating_sub(made.get(&rule.name).copied().unwrap_or(0))
-    };
+    let left =
+        |rule: &openchia_protocol::rule::Rule| rule.max_requests.saturating_sub(broker.requests_made(&rule.name));
     let requests: Map<_, _> =
         broker.authority.rules.iter().map(|rule| (rule.name.to_string(), left(rule).into())).collect();
     let slots = broker.authority.models.iter();
     let models: Map<_, _> = slots
-        .map(|(name, slot)| (name.to_string(), json!(broker.run.books.left(&broker.sandbox, name, slot))))
+        .map(|(name, slot)| (name.to_string(), json!(broker.run.books.left(&broker.account, name, slot))))
         .collect();
     json!({"usd": broker.run.books.left_for_run(), "models": models, "requests": requests})
 }

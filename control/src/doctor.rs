@@ -116,7 +116,7 @@ async fn trial(home: &Home, config: &Config, executor: Executor) -> Result<Launc
     let mut package = Package::of_our_own(&home, "trial", "")?;
     package.manifest.command = words.iter().map(ToString::to_string).collect();
     let request = Request::new(Admitted::of_our_own(package, config), Site::new(Choice::Named(executor)));
-    let sealed = run::run(&home, config, request, Console::unattended(), &launch::HeadStart::default()).await?;
+    let sealed = run::run(&home, config, request, Console::unattended(), &launch::Supply::default()).await?;
     let launched = sealed.summary.launched.filter(|_| sealed.ending.status == Status::Succeeded);
     launched.ok_or_else(|| {
         sealed

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod approval;
+pub mod batch;
 pub mod config;
 pub mod dependencies;
 pub mod doctor;
@@ -12,8 +13,10 @@ pub mod package;
 pub mod review;
 pub mod run;
 pub mod runtime;
+pub mod service;
 pub mod store;
 pub mod terminal;
+pub mod workspace;
 mod yaml;
 
 pub use error::{Error, Fault, OnFile, Result};

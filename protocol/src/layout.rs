@@ -17,6 +17,11 @@ pub const FILE_INPUTS: &str = "/.openchia/inputs";
 /// The name of the file in the snapshot of a single file.
 pub const SINGLE_FILE: &str = "content";
 
+/// Where the workspace's snapshot is, for a sandbox that gets a copy of it.
+pub const WORKSPACE_BASE: &str = "/.openchia/workspace";
+/// The input in which an Episode with a workspace finds the changes so far.
+pub const DIFF_INPUT: &str = "diff";
+
 /// Where the model APIs and openchia's own API answer.
 pub const API_ORIGIN: &str = "http://127.0.0.1";
 

@@ -7,6 +7,7 @@
 pub mod dependencies;
 mod digest;
 pub mod endpoint;
+pub mod episode;
 pub mod evidence;
 pub mod layout;
 pub mod limits;

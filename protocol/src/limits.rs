@@ -102,6 +102,10 @@ macro_rules! limits {
                 found
             }
 
+            pub fn or(&self, other: &Self) -> Self {
+                Self { $($field: self.$field.or(other.$field)),+ }
+            }
+
             /// The lower of the two, wherever either has a value.
             pub fn lowest(&self, other: &Self) -> Self {
                 Self { $($field: self.$field.into_iter().chain(other.$field).min()),+ }

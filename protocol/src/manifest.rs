@@ -10,6 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::{
     dependencies::Ecosystem,
+    episode::{self, Episode},
     keywords,
     limits::{self, SomeLimits},
     rule::Rule,
@@ -24,13 +25,14 @@ pub const MAX_CHECKS: usize = 64;
 pub const ONE_OFF: &str = "exec";
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, remote = "Self")]
 pub struct Manifest {
     #[serde(default, deserialize_with = "known_version")]
     #[schemars(with = "u32")]
     pub version: (),
     pub name: Name,
-    #[serde(deserialize_with = "command")]
+    /// With `episodes`, it is the root's.
+    #[serde(default, deserialize_with = "command")]
     pub command: Vec<String>,
     #[serde(default)]
     pub workdir: Workdir,
@@ -53,6 +55,40 @@ pub struct Manifest {
     pub pin_runtime: bool,
     #[serde(default, deserialize_with = "checks")]
     pub checks: Vec<Check>,
+    /// The root first, and each before those below it.
+    #[serde(default, deserialize_with = "episodes")]
+    pub episodes: Vec<Episode>,
+}
+
+impl<'de> Deserialize<'de> for Manifest {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut manifest = Self::deserialize(deserializer)?;
+        match manifest.episodes.first() {
+            None if manifest.command.is_empty() => return Err(de::Error::missing_field("command")),
+            None => {}
+            Some(root)
+                if manifest.command.is_empty()
+                    && manifest.egress_allowlist.is_empty()
+                    && manifest.models.is_empty() =>
+            {
+                manifest.command.clone_from(&root.command);
+            }
+            Some(_) => {
+                let problem =
+                    "with `episodes`, each has its own `command`, `egress_allowlist` and `models`: move them there";
+                return Err(de::Error::custom(problem));
+            }
+        }
+        Ok(manifest)
+    }
+}
+
+/// What one sandbox runs and may do: the whole of a plain package, or one Episode.
+pub struct Part<'a> {
+    pub episode: Option<&'a Episode>,
+    pub command: &'a Vec<String>,
+    pub limits: SomeLimits,
+    pub authority: Authority,
 }
 
 keywords!(Installer, "a kind of dependencies" { Python = "python", Node = "node", None = "none" });
@@ -129,15 +165,33 @@ impl Manifest {
 
     /// Every command that a run may start.
     pub fn commands(&self) -> impl Iterator<Item = &Vec<String>> {
-        [&self.command].into_iter()
+        [&self.command].into_iter().chain(self.episodes.iter().skip(1).map(|episode| &episode.command))
     }
 
-    pub fn without_authority(&self) -> Self {
-        Self { egress_allowlist: Vec::new(), models: BTreeMap::new(), ..self.clone() }
+    /// The first is where a run starts. An Episode has the package's limits unless it sets its own.
+    pub fn part(&self, index: usize) -> Part<'_> {
+        let episode = self.episodes.get(index);
+        let (rules, models) =
+            episode.map_or((&self.egress_allowlist, &self.models), |it| (&it.egress_allowlist, &it.models));
+        Part {
+            episode,
+            command: episode.map_or(&self.command, |episode| &episode.command),
+            limits: episode.map_or(self.limits, |episode| episode.limits.or(&self.limits)),
+            authority: Authority { rules: rules.clone(), models: models.clone() },
+        }
     }
 
+    pub fn parts(&self) -> impl Iterator<Item = Part<'_>> {
+        (0..self.episodes.len().max(1)).map(|index| self.part(index))
+    }
+
+    /// All that any part may ask for.
     pub fn authority(&self) -> Authority {
-        Authority { rules: self.egress_allowlist.clone(), models: self.models.clone() }
+        self.parts().fold(Authority::default(), |mut all, Part { authority, .. }| {
+            all.rules.extend(authority.rules);
+            all.models.extend(authority.models);
+            all
+        })
     }
 }
 
@@ -149,7 +203,7 @@ pub fn known_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<(), D
     }
 }
 
-fn command<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+pub(crate) fn command<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     struct Words;
 
     impl<'de> de::Visitor<'de> for Words {
@@ -173,7 +227,7 @@ fn command<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D:
     deserializer.deserialize_any(Words)
 }
 
-fn rules<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Rule>, D::Error> {
+pub(crate) fn rules<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Rule>, D::Error> {
     #[derive(Deserialize)]
     struct Checked(#[serde(deserialize_with = "checked")] Rule);
 
@@ -191,9 +245,13 @@ fn rules<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Rule>, D::Err
     Ok(rules)
 }
 
-fn slots<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Name, Slot>, D::Error> {
+pub(crate) fn slots<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Name, Slot>, D::Error> {
     let slots: BTreeMap<Name, Option<Slot>> = or_default(deserializer)?;
     Ok(slots.into_iter().map(|(name, slot)| (name, slot.unwrap_or_default())).collect())
+}
+
+fn episodes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Episode>, D::Error> {
+    episode::arrange(or_default(deserializer)?).map_err(de::Error::custom)
 }
 
 fn checks<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Check>, D::Error> {

@@ -78,6 +78,15 @@ def clients():
     return lab.CLIENTS
 
 
+@pytest.fixture
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    lab.need(shutil.which("chromium"), "Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "conformance: runs under every launcher")
 

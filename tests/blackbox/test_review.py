@@ -4,11 +4,10 @@ import csv
 import io
 import json
 import os
-import shutil
 import subprocess
 
 import pytest
-from support import lab, provider
+from support import provider
 from support.runs import prepare, rich_run
 
 
@@ -190,15 +189,6 @@ def test_the_operator_can_keep_digests_only(chia):
         sorted(os.listdir(chia.run_folder())) == ["journal.jsonl", "seal.json"]
         and chia.evidence()["logs"]["stdout"]["bytes"] == 8
     )
-
-
-@pytest.fixture
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    lab.need(shutil.which("chromium"), "Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
 
 def test_the_report_loads_nothing_and_run_text_stays_text(chia, api, model, browser):

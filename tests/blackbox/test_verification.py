@@ -1,8 +1,6 @@
 """Promise 9: any change, removal or reordering is detected, offline, with the verifier's own keys."""
 
 import base64
-import hashlib
-import io
 import json
 import os
 import random
@@ -14,10 +12,11 @@ import time
 
 import jsonschema
 import pytest
-from cryptography.hazmat.primitives.serialization import load_pem_private_key, load_pem_public_key
+from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from securesystemslib.dsse import Envelope
 from securesystemslib.signer import SSlibKey
 from support import lab
+from support.forgery import reseal, write_tar
 from support.runs import prepare, rich_run
 
 FIXTURES = lab.ROOT / "tests/fixtures"
@@ -33,14 +32,6 @@ def ran(chia, api, model):
 def read_tar(path):
     with tarfile.open(path) as archive:
         return {entry.name: archive.extractfile(entry).read() for entry in archive}
-
-
-def write_tar(path, files, extra=()):
-    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
-        for name, content in [*files.items(), *extra]:
-            entry = name if isinstance(name, tarfile.TarInfo) else tarfile.TarInfo(name)
-            entry.size = len(content)
-            archive.addfile(entry, io.BytesIO(content))
 
 
 def flipped(content, chance):
@@ -92,32 +83,6 @@ def test_a_failure_names_the_first_bad_record(ran):
     journal.write_text("".join(lines).replace("/v1/things", "/v1/thingz"))
     assert f"record {at} was changed" in ran("verify", "last", code=1).err
     assert "DOES NOT VERIFY" in ran("evidence", "last").out and ran.json("verify", "last", code=1)["verified"] is False
-
-
-def reseal(chia, change):
-    """Forges a whole, well-chained and signed journal, as a faulty host would write it."""
-    folder = chia.run_folder()
-    records = [json.loads(line) for line in (folder / "journal.jsonl").read_text().splitlines()]
-    change(records, lambda kind: next(record["event"][kind] for record in records if kind in record["event"]))
-    journal, last = b"", "sha256:" + "0" * 64
-    for seq, record in enumerate(records):
-        line = json.dumps(record | {"seq": seq, "prev": last}).encode() + b"\n"
-        journal, last = journal + line, "sha256:" + hashlib.sha256(line).hexdigest()
-    envelope = json.loads((folder / "seal.json").read_text())
-    statement = json.loads(base64.b64decode(envelope["payload"]))
-    statement["predicate"] |= {
-        "chain": {"records": len(records), "last": last},
-        "journal": "sha256:" + hashlib.sha256(journal).hexdigest(),
-    }
-    payload = json.dumps(statement).encode()
-    signature = load_pem_private_key((chia.home / "signing-key.pem").read_bytes(), None).sign(
-        Envelope(payload, envelope["payloadType"], {}).pae()
-    )
-    envelope["payload"], envelope["signatures"][0]["sig"] = (
-        base64.b64encode(payload).decode(),
-        base64.b64encode(signature).decode(),
-    )
-    write_tar(chia.folder / "forged.tar", {"seal.json": json.dumps(envelope).encode(), "journal.jsonl": journal})
 
 
 def test_allowed_exchanges_must_fit_the_recorded_rules_and_budgets(ran):

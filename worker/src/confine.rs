@@ -96,6 +96,8 @@ fn ruleset(plan: &Plan) -> Result<RulesetCreated, Box<dyn std::error::Error>> {
     readable.extend(
         plan.host_paths.iter().map(PathBuf::from).filter(|path| path.ancestors().any(|above| hidden(&above.into()))),
     );
+    let is_read_only = plan.copy.as_ref().is_some_and(|copy| !copy.is_writable);
+    let writable = layout::SCRATCH.into_iter().filter(|folder| !is_read_only || *folder != layout::WORKSPACE);
     let devices = policy::words(view::POLICY, "device").chain(["pts"]).map(|name| Path::new("/dev").join(name));
 
     Ok(Ruleset::default()
@@ -105,5 +107,5 @@ fn ruleset(plan: &Plan) -> Result<RulesetCreated, Box<dyn std::error::Error>> {
         .add_rules(path_beneath_rules(["/"], AccessFs::ReadDir))?
         .add_rules(path_beneath_rules(readable, AccessFs::from_read(LANDLOCK)))?
         .add_rules(path_beneath_rules(devices, AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev))?
-        .add_rules(path_beneath_rules(layout::SCRATCH, AccessFs::from_all(LANDLOCK)))?)
+        .add_rules(path_beneath_rules(writable, AccessFs::from_all(LANDLOCK)))?)
 }

@@ -73,6 +73,8 @@ pub fn essentials(authority: &Authority) -> io::Result<()> {
     write(JAVA_TRUST_STORE, java_trust_store(authority.der()))?;
     let module = Path::new(layout::PYTHON_MODULES).join("openchia");
     write(module.join("__init__.py"), include_str!("../sdk/openchia/__init__.py"))?;
+    write(module.join("_episodes.py"), include_str!("../sdk/openchia/_episodes.py"))?;
+    write(module.join("_http.py"), include_str!("../sdk/openchia/_http.py"))?;
     write(module.join("py.typed"), "")?;
     fs::create_dir_all(layout::HOME)
 }

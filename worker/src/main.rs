@@ -16,6 +16,7 @@ mod supervise;
 #[allow(unsafe_code)]
 mod sys;
 mod view;
+mod workspace;
 
 use std::{io, os::fd::AsFd, process::ExitCode};
 

@@ -1,9 +1,9 @@
-//! Sends the regular files of `/out`, and those of a copied package that changed.
+//! Sends the regular files of `/out`, and what has changed in the workspace.
 //! Nothing else is running by now, so nothing can swap a file for a link.
 
 use std::{
-    collections::BTreeMap,
-    fs::{self, File},
+    collections::{BTreeMap, BTreeSet},
+    fs::{self, File, Metadata},
     io::{self, Read},
     os::unix::{ffi::OsStrExt, fs::PermissionsExt},
     path::{Path, PathBuf},
@@ -11,42 +11,48 @@ use std::{
 
 use openchia_protocol::{
     layout,
-    tree::{Node, Tree, is_executable},
-    wire::{Handle, MAX_OUTPUT_PATH_BYTES, Opening, Plan},
+    tree::{Node, is_executable},
+    wire::{Afterwards, Change, Handle, MAX_OUTPUT_PATH_BYTES, Opening, Plan},
 };
 
-/// Files by output name. `None` marks something that is not a regular file.
-type Found = BTreeMap<PathBuf, Option<PathBuf>>;
+use crate::workspace::Workspace;
 
-pub async fn send(link: &Handle, plan: &Plan, workspace: &Tree) -> io::Result<()> {
-    let mut found = Found::new();
-    collect(layout::OUT, &Tree::default(), &mut found)?;
-    if plan.copy_package_except.is_some() {
-        collect(layout::WORKSPACE, workspace, &mut found)?;
+/// What to open, and the file to send on it.
+type Parcel = (Opening, Option<PathBuf>);
+/// By output name.
+type Found = BTreeMap<PathBuf, Parcel>;
+
+pub async fn send(link: &Handle, plan: &Plan, workspace: &Workspace) -> io::Result<()> {
+    let (mut found, mut changes) = (Found::new(), Vec::new());
+    collect(layout::OUT, &Workspace::default(), &mut found)?;
+    match plan.copy.as_ref().map(|copy| copy.afterwards) {
+        Some(Afterwards::Outputs) => collect(layout::WORKSPACE, workspace, &mut found)?,
+        Some(Afterwards::Changes) => changes = changes_in(workspace)?,
+        Some(Afterwards::Nothing) | None => {}
     }
     let mut buffer = Vec::new();
-    for (name, file) in found {
-        let path = name.to_string_lossy().into_owned();
-        let Some(file) = file else {
-            link.open(Opening::Skipped { path }).await.0.finish();
-            continue;
-        };
-        let mut file = File::open(file)?;
-        let (mut to, _) = link.open(Opening::Output { path, executable: is_executable(&file.metadata()?) }).await;
-        buffer.resize(64 << 10, 0);
-        loop {
-            match file.read(&mut buffer)? {
-                0 => break to.finish(),
+    for (opening, file) in found.into_values().chain(changes) {
+        let (mut to, _) = link.open(opening).await;
+        if let Some(mut file) = file.map(File::open).transpose()? {
+            buffer.resize(64 << 10, 0);
+            while let length @ 1.. = file.read(&mut buffer)? {
                 // The host has had enough.
-                length if to.send(&buffer[..length]).await.is_err() => return Ok(()),
-                _ => {}
+                if to.send(&buffer[..length]).await.is_err() {
+                    return Ok(());
+                }
             }
         }
+        to.finish();
     }
     Ok(())
 }
 
-fn collect(root: &str, before: &Tree, found: &mut Found) -> io::Result<()> {
+/// Visits all below `root` but the folders, after making it readable. A folder whose path is too long is visited too.
+fn walk(
+    root: &str,
+    skipped: Option<&str>,
+    mut visit: impl FnMut(PathBuf, Metadata) -> io::Result<()>,
+) -> io::Result<()> {
     let mut folders = vec![PathBuf::new()];
     while let Some(folder) = folders.pop() {
         // An engine's mount point belongs to root, and is open already.
@@ -54,41 +60,70 @@ fn collect(root: &str, before: &Tree, found: &mut Found) -> io::Result<()> {
         for entry in fs::read_dir(Path::new(root).join(&folder))? {
             let entry = entry?;
             let (path, metadata) = (folder.join(entry.file_name()), entry.metadata()?);
-            let name = text_name(&path);
-            let file = if name.len() > MAX_OUTPUT_PATH_BYTES {
-                None
-            } else if metadata.is_dir() {
-                folders.push(path);
+            if metadata.is_file() && metadata.permissions().mode() & 0o400 == 0 {
+                fs::set_permissions(entry.path(), fs::Permissions::from_mode(metadata.permissions().mode() | 0o400))?;
+            }
+            if skipped.is_some_and(|skipped| path == Path::new(skipped)) {
                 continue;
-            } else if metadata.is_file() {
-                if metadata.permissions().mode() & 0o400 == 0 {
-                    fs::set_permissions(
-                        entry.path(),
-                        fs::Permissions::from_mode(metadata.permissions().mode() | 0o400),
-                    )?;
-                }
-                Some(entry.path())
+            } else if metadata.is_dir() && fits(&path) {
+                folders.push(path);
             } else {
-                None
-            };
-            let unchanged = match (before.0.get(&path), &file) {
-                (Some(old @ Node::File { .. }), Some(file)) => {
-                    same_size(&path, &metadata) && *old == Node::of_file(file)?
-                }
-                (Some(Node::Link { target }), None) => fs::read_link(entry.path()).is_ok_and(|now| now == *target),
-                _ => false,
-            };
-            if !unchanged {
-                found.insert(free_name(name.into(), found), file);
+                visit(path, metadata)?;
             }
         }
     }
     Ok(())
 }
 
-/// Spares hashing a file that has grown, which a sparse one can do without bound.
-fn same_size(path: &Path, now: &fs::Metadata) -> bool {
-    fs::metadata(Path::new(layout::PACKAGE).join(path)).is_ok_and(|old| old.len() == now.len())
+fn fits(path: &Path) -> bool {
+    text_name(path).len() <= MAX_OUTPUT_PATH_BYTES
+}
+
+fn collect(root: &str, before: &Workspace, found: &mut Found) -> io::Result<()> {
+    walk(root, None, |path, metadata| {
+        if !before.is_unchanged(&path, &metadata)? {
+            let name = free_name(text_name(&path).into(), found);
+            let text = name.to_string_lossy().into_owned();
+            let parcel = match metadata.is_file() && fits(&name) {
+                true => (
+                    Opening::Output { path: text, executable: is_executable(&metadata) },
+                    Some(Path::new(root).join(path)),
+                ),
+                false => (Opening::Skipped { path: text }, None),
+            };
+            found.insert(name, parcel);
+        }
+        Ok(())
+    })
+}
+
+fn changes_in(before: &Workspace) -> io::Result<Vec<Parcel>> {
+    const GIT: &str = ".git";
+    let mut gone: BTreeSet<_> = before
+        .tree
+        .0
+        .iter()
+        .filter(|(path, node)| **node != Node::Folder && !path.starts_with(GIT))
+        .map(|(path, _)| path)
+        .collect();
+    let mut changes = Vec::new();
+    walk(layout::WORKSPACE, Some(GIT), |path, metadata| {
+        let place = Path::new(layout::WORKSPACE).join(&path);
+        if !fits(&path) || !(metadata.is_file() || metadata.is_symlink()) {
+            changes.push((Opening::Skipped { path: text_name(&path) }, None));
+        } else if gone.remove(&path) && before.is_unchanged(&path, &metadata)? {
+        } else if metadata.is_file() {
+            changes.push((
+                Opening::Change(path.into(), Change::File { executable: is_executable(&metadata) }),
+                Some(place),
+            ));
+        } else {
+            changes.push((Opening::Change(path.into(), Change::Link { target: fs::read_link(place)?.into() }), None));
+        }
+        Ok(())
+    })?;
+    changes.extend(gone.into_iter().map(|path| (Opening::Change(path.into(), Change::Removed), None)));
+    Ok(changes)
 }
 
 /// Evidence is text, so a byte that is not UTF-8 is written as `%XX`.

@@ -1,10 +1,6 @@
 //! From the plan to a confined process that waits for `start`, in the one order that works.
 
-use std::{
-    fs, io,
-    os::unix::fs::{PermissionsExt, symlink},
-    path::Path,
-};
+use std::{fs, path::Path};
 
 use nix::sys::{
     stat::{Mode, umask},
@@ -25,14 +21,14 @@ use crate::{
     program::Held,
     step::{Refused, Step},
     view,
+    workspace::Workspace,
 };
 
 pub struct Prepared {
     pub held: Held,
     pub network: Network,
     pub cgroup: Cgroup,
-    /// What the workspace started as.
-    pub workspace: Tree,
+    pub workspace: Workspace,
     pub confinement: Confinement,
 }
 
@@ -50,21 +46,20 @@ pub fn prepare(plan: &Plan, isolation: Isolation, authority: Authority, cgroup: 
     }
 
     // Checked through the mounts that the program will read.
-    let mut workspace = Tree::default();
+    let mut workspace = Workspace::default();
     for snapshot in plan.snapshots.iter().filter(|snapshot| !snapshot.is_layer) {
-        let tree = verified(snapshot)?;
-        if let (layout::PACKAGE, Some(except)) = (snapshot.at.as_str(), &plan.copy_package_except) {
-            workspace = tree;
-            workspace.0.retain(|path, _| !except.iter().any(|name| path == Path::new(name)));
-            copy_to_workspace(&workspace).map_err(|cause| Refused::Program {
+        let mut tree = verified(snapshot)?;
+        if let Some(copy) = plan.copy.as_ref().filter(|copy| copy.of == snapshot.at) {
+            tree.0.retain(|path, _| !copy.except.iter().any(|name| path == Path::new(name)));
+            workspace = Workspace::copy(copy.of.as_ref(), tree).map_err(|cause| Refused::Program {
                 program: plan.command[0].to_string_lossy().into(),
-                cause: format!("the package does not fit in `limits.scratch`: {cause}"),
+                cause: format!("its files do not fit in `limits.scratch`: {cause}"),
             })?;
         }
     }
 
     // Low ports need a capability that the next step drops.
-    let network = Network::bind(&plan.tls_ports, authority).step("listen on loopback")?;
+    let network = Network::bind(&plan.tls_ports, authority, own_namespaces).step("listen on loopback")?;
     let preference = cgroup.memory_max.and_then(|_| FirstToDie::for_children());
     let confined = confine(plan, own_namespaces)?;
     let held = Held::fork(plan, confined.ruleset)?;
@@ -91,18 +86,4 @@ fn verified(snapshot: &Snapshot) -> Result<Tree, Refused> {
     tree.ok()
         .filter(|tree| tree.digest() == snapshot.digest)
         .ok_or_else(|| Refused::Damaged { at: snapshot.at.clone() })
-}
-
-fn copy_to_workspace(tree: &Tree) -> io::Result<()> {
-    tree.0.iter().try_for_each(|(path, node)| {
-        let copy = Path::new(layout::WORKSPACE).join(path);
-        match node {
-            Node::Folder => fs::create_dir(copy),
-            Node::Link { target } => symlink(target, copy),
-            Node::File { executable, .. } => {
-                fs::copy(Path::new(layout::PACKAGE).join(path), &copy)?;
-                fs::set_permissions(copy, fs::Permissions::from_mode(if *executable { 0o755 } else { 0o644 }))
-            }
-        }
-    })
 }

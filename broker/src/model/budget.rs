@@ -129,8 +129,8 @@ struct Accounts {
 }
 
 impl Accounts {
-    fn of(&mut self, sandbox: &str, slot: &Name) -> (&mut Account, &mut SlotAccounts) {
-        (&mut self.run, self.slots.entry((sandbox.into(), slot.clone())).or_default())
+    fn of(&mut self, account: &str, slot: &Name) -> (&mut Account, &mut SlotAccounts) {
+        (&mut self.run, self.slots.entry((account.into(), slot.clone())).or_default())
     }
 }
 
@@ -141,7 +141,7 @@ pub(crate) struct Left {
     usd: Option<Usd>,
 }
 
-/// The accounts of one run.
+/// The accounts under one budget.
 pub(crate) struct Books {
     pub budget: Option<Usd>,
     pub settled: Notify,
@@ -155,13 +155,13 @@ impl Books {
 
     pub fn reserve(
         &self,
-        sandbox: &str,
+        account: &str,
         (name, slot): (&Name, &Slot),
         demand: &Demand,
         day: Option<(&mut Account, Usd)>,
     ) -> Decision {
         let mut accounts = lock(&self.accounts);
-        let (run, own) = accounts.of(sandbox, name);
+        let (run, own) = accounts.of(account, name);
         let is_out_of_free_calls = demand.is_free && own.free_calls / FREE_CALLS_PER_CALL >= slot.max_calls;
         if is_out_of_free_calls || (demand.is_new_call && own.calls >= slot.max_calls) {
             return Decision::Exhausted(Budget::Calls(slot.max_calls));
@@ -201,22 +201,29 @@ impl Books {
         Decision::Granted { output_cap: alone, reserved }
     }
 
-    pub fn settle(&self, sandbox: &str, slot: &Name, reserved: Charge, charged: Charge) {
+    pub fn settle(&self, account: &str, slot: &Name, reserved: Charge, charged: Charge) {
         let mut accounts = lock(&self.accounts);
-        let (run, own) = accounts.of(sandbox, slot);
+        let (run, own) = accounts.of(account, slot);
         own.tokens.settle(reserved.tokens, charged.tokens);
         own.usd.settle_usd(reserved, charged);
         run.settle_usd(reserved, charged);
         self.settled.notify_waiters();
     }
 
-    pub fn carry(&self, sandbox: &str, slot: &Name, spend: &Spend) {
-        lock(&self.accounts).of(sandbox, slot).1.calls += spend.calls;
-        self.settle(sandbox, slot, Charge::default(), Charge { tokens: spend.tokens, usd: spend.usd });
+    pub fn carry(&self, account: &str, slot: &Name, spend: &Spend) {
+        let mut accounts = lock(&self.accounts);
+        let (_, own) = accounts.of(account, slot);
+        own.calls += spend.calls;
+        own.tokens.settle(0, spend.tokens);
+        own.usd.settle(0, spend.usd.unwrap_or_default().0);
     }
 
-    pub fn left(&self, sandbox: &str, name: &Name, slot: &Slot) -> Left {
-        let own = *lock(&self.accounts).of(sandbox, name).1;
+    pub fn charge(&self, spent: Usd) {
+        lock(&self.accounts).run.settle(0, spent.0);
+    }
+
+    pub fn left(&self, account: &str, name: &Name, slot: &Slot) -> Left {
+        let own = *lock(&self.accounts).of(account, name).1;
         let usd = slot.max_usd.map(|cap| Usd(own.usd.left(cap.0)));
         Left { calls: slot.max_calls.saturating_sub(own.calls), tokens: own.tokens.left(slot.max_tokens), usd }
     }

@@ -282,10 +282,10 @@ impl<'a, 'b> Call<'a, 'b> {
     }
 
     fn decide(&self, demand: &Demand, daily_cap: Option<Usd>) -> io::Result<Decision> {
-        let Broker { run, host, sandbox, .. } = self.broker;
-        let Some(cap) = daily_cap else { return Ok(run.books.reserve(sandbox, self.slot, demand, None)) };
+        let Broker { run, host, account, .. } = self.broker;
+        let Some(cap) = daily_cap else { return Ok(run.books.reserve(account, self.slot, demand, None)) };
         let mut decision = Decision::Wait;
-        host.with_day(&mut |day| decision = run.books.reserve(sandbox, self.slot, demand, Some((day, cap))))?;
+        host.with_day(&mut |day| decision = run.books.reserve(account, self.slot, demand, Some((day, cap))))?;
         Ok(decision)
     }
 
@@ -298,7 +298,7 @@ impl<'a, 'b> Call<'a, 'b> {
         route: &Route,
         failure: Option<&str>,
     ) -> io::Result<()> {
-        let Broker { run, host, sandbox, .. } = self.broker;
+        let Broker { run, host, account, .. } = self.broker;
         let usage = meter.and_then(Meter::usage);
         let (basis, charged) = match (usage, basis) {
             (Some(usage), _) => {
@@ -320,7 +320,7 @@ impl<'a, 'b> Call<'a, 'b> {
         if hold.daily {
             host.with_day(&mut |day| day.settle_usd(hold.reserved, charged))?;
         }
-        run.books.settle(sandbox, self.slot.0, hold.reserved, charged);
+        run.books.settle(account, self.slot.0, hold.reserved, charged);
         Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::{fs, path::PathBuf};
 
 use jiff::Timestamp;
-use openchia_protocol::{Digest, text::Name};
+use openchia_protocol::{Digest, evidence::Summary, text::Name};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -11,8 +11,9 @@ use super::{Record, Standing, packages_in};
 use crate::{
     Error, OnFile, Result,
     config::Config,
-    home::{Home, Versioned, if_present, user_name, write_whole},
+    home::{Home, Versioned, if_present, names_in, user_name, write_whole},
     package::Package,
+    store::{StoredRun, live},
 };
 
 const MAX_REASON_CHARS: usize = 1000;
@@ -39,6 +40,8 @@ pub struct Refusal {
 pub struct Pending {
     pub package: Digest,
     pub name: Option<Name>,
+    /// Set where a paused run waits, and not the package.
+    pub run: Option<String>,
     #[schemars(with = "String")]
     pub since: Timestamp,
     pub why: Vec<String>,
@@ -137,7 +140,15 @@ pub fn pending(home: &Home, config: &Config) -> Result<Vec<Pending>> {
                 )
             });
             let why = standing.shortfall().into_iter().chain(request).collect();
-            found.push(Pending { package, name: asked.map(|asked| asked.name).or(record.name), since, why });
+            found.push(Pending { package, run: None, name: asked.map(|asked| asked.name).or(record.name), since, why });
+        }
+    }
+    for run in names_in(&live::folder(home))? {
+        if live::is_paused(home, &run)?
+            && let Ok(Summary { started: Some((since, started)), .. }) = StoredRun::at(home, &run).summary()
+        {
+            let why = vec![format!("it is paused until `openchia next {run}`")];
+            found.push(Pending { package: started.package, name: Some(started.name), run: Some(run), since, why });
         }
     }
     found.sort_by_key(|pending| pending.since);

@@ -37,6 +37,9 @@ pub struct Resume {
     /// Send a POST again that left before and got no answer
     #[arg(long)]
     resend: bool,
+    /// Pause after each new round until `openchia next`
+    #[arg(long)]
+    step: bool,
     #[command(flatten)]
     launch: Launch,
 }
@@ -50,7 +53,7 @@ impl Replay {
             None => earlier.package(home)?,
         };
         let request = earlier.replay(home, config, package, self.launch.place.site()).await?;
-        let recording = request.again.as_ref().expect("it is a replay").recording.clone();
+        let recording = request.again.as_ref().expect("it is a replay").record.clone();
         let mut console = console(self.launch.quiet)?;
         console.stdin = earlier.stdin()?;
         let sealed = self.launch.run(shell, request, console).await?;
@@ -90,8 +93,9 @@ impl Resume {
             earlier.budget(),
         )
         .await?;
-        let request = earlier.resume(home, config, admitted, self.launch.place.site(), self.resend).await?;
+        let mut request = earlier.resume(home, config, admitted, self.launch.place.site(), self.resend).await?;
         let mut console = console(self.launch.quiet)?;
+        request.step = self.step.then(|| config.host.pause_ceiling());
         match earlier.stdin()? {
             Some(recorded) if earlier.has_whole_stdin() => console.stdin = Some(recorded),
             Some(_) if console.stdin.is_none() => {

@@ -7,12 +7,17 @@ use std::{
         fd::{AsFd, BorrowedFd},
         unix::fs::{FileTypeExt, MetadataExt},
     },
-    sync::Mutex,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::resource::{Resource, getrlimit, setrlimit},
     unistd::{getpgrp, tcgetpgrp},
 };
 use openchia::{
@@ -20,12 +25,20 @@ use openchia::{
     terminal::{ColoursOnly, note},
 };
 use openchia_broker::Progress;
+use openchia_protocol::episode::Episode;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::watch,
 };
 
-pub fn console(quiet: bool) -> io::Result<Console> {
+/// Each open exchange holds a socket and may hold a file.
+pub fn allow_many_files() {
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(10_240)), hard));
+}
+
+/// Counts the signals that ask this process to stop.
+pub fn stop_requests() -> io::Result<watch::Receiver<u32>> {
     let (ask, stops) = watch::channel(0);
     for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
         // Under nohup a hang-up is meant to be ignored, and then no stream is a terminal.
@@ -39,6 +52,11 @@ pub fn console(quiet: bool) -> io::Result<Console> {
             }
         });
     }
+    Ok(stops)
+}
+
+pub fn console(quiet: bool) -> io::Result<Console> {
+    let stops = stop_requests()?;
     let shown = Mutex::new(None::<Instant>);
     let progress = move |Progress { message, done, total }| {
         let mut shown = shown.lock().expect("no holder panics");
@@ -59,9 +77,55 @@ pub fn console(quiet: bool) -> io::Result<Console> {
         stdout,
         stderr,
         is_watched: io::stdout().is_terminal(),
-        progress: Box::new(progress),
+        progress: Arc::new(progress),
+        observer: None,
+        started: None,
         stops,
     })
+}
+
+/// Keeps a tree of the run's Episodes below its output, and says when it waits for a person.
+pub fn show_episodes(console: &mut Console, episodes: Vec<Episode>, run: String) {
+    let style = ProgressStyle::with_template("{msg}").expect("the template is well formed");
+    let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+    // Nothing is drawn while a line of the program's is unfinished, since redrawing would wipe it.
+    let is_mid_line = Arc::new(AtomicBool::new(false));
+    for (stream, is_terminal) in [(&mut console.stdout, io::stdout().is_terminal()), (&mut console.stderr, true)] {
+        if is_terminal && !bar.is_hidden() {
+            let to = std::mem::replace(stream, Box::new(io::sink()));
+            *stream = Box::new(Above { bar: bar.clone(), to, is_mid_line: is_mid_line.clone() });
+        }
+    }
+    let mut was_paused = false;
+    console.observer = Some(Box::new(move |summary| {
+        if summary.is_paused && !was_paused {
+            bar.suspend(|| note(format!("paused after a round: `openchia next {}` goes on", &run[..8])));
+        }
+        was_paused = summary.is_paused;
+        if !bar.is_hidden() && !is_mid_line.load(Ordering::Relaxed) {
+            bar.set_message(super::tree::live(&episodes, summary));
+        }
+    }));
+}
+
+struct Above {
+    bar: ProgressBar,
+    to: Box<dyn Write + Send>,
+    is_mid_line: Arc<AtomicBool>,
+}
+
+impl Write for Above {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if !self.is_mid_line.swap(!bytes.ends_with(b"\n"), Ordering::Relaxed) {
+            self.bar.set_message("");
+            return self.bar.suspend(|| self.to.write(bytes));
+        }
+        self.to.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.to.flush()
+    }
 }
 
 /// Byte for byte, unless to a terminal.

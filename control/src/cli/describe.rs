@@ -45,7 +45,7 @@ pub fn own_words(text: String) -> String {
     clipped.replace("  ", "␣␣") + if text.chars().nth(MAX_CHARS).is_some() { "... (--json has all)" } else { "" }
 }
 
-fn slot(shell: &Shell, name: &Name, slot: &Slot) -> String {
+pub fn slot(shell: &Shell, name: &Name, slot: &Slot) -> String {
     let route = shell.config.broker.models.get(name).map(|route| format!(" ({} at {})", route.model, route.endpoint()));
     format!("{name}{}: {}", route.unwrap_or_default(), describe_slot(slot))
 }
@@ -68,7 +68,7 @@ pub fn package(shell: &Shell, package: &Package, view: &PackageView) -> String {
     table.field("Package", format_args!("{} {}", view.name, view.package));
     table.field("Files", format_args!("{} in {}", view.files, package.folder.display()));
     let arguments = if view.accepts_args { " [any arguments]" } else { "" };
-    table.section("Command", (!view.command.is_empty()).then(|| own_words(print::command(&view.command)) + arguments));
+    table.section("Command", view.episodes.is_empty().then(|| own_words(print::command(&view.command)) + arguments));
     let variables = view.env.iter().map(|(name, value)| format!("{name}={value}"));
     table.section("Variables", (!view.env.is_empty()).then(|| own_words(print::command(variables))));
     table.field(
@@ -97,8 +97,16 @@ pub fn package(shell: &Shell, package: &Package, view: &PackageView) -> String {
     );
 
     table.field("Limits", limits(&view.limits));
-    table.section("May reach", or_else(view.egress_allowlist.iter().map(describe_rule), "nothing"));
-    table.section("May spend", or_else(view.models.iter().map(|(name, budget)| slot(shell, name, budget)), "nothing"));
+    if view.episodes.is_empty() {
+        table.section("May reach", or_else(view.egress_allowlist.iter().map(describe_rule), "nothing"));
+        table.section(
+            "May spend",
+            or_else(view.models.iter().map(|(name, budget)| slot(shell, name, budget)), "nothing"),
+        );
+    } else {
+        table.section("Episodes", super::tree::declared(shell, &view.episodes, &view.limits));
+        table.field("", "Each Episode's budgets are for all of its starts in a run together.");
+    }
     table.section(
         if view.problems.is_empty() { "Ready" } else { "Not ready" },
         or_else(view.problems.iter().cloned().map(own_words), "this machine's config can give it all of that"),

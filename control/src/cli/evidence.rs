@@ -55,12 +55,12 @@ pub struct Report {
     no_content: bool,
 }
 
-fn open(shell: &Shell, name: &Path, trust: &Trust) -> Result<Reviewed> {
+pub fn open(shell: &Shell, name: &Path, trust: &Trust) -> Result<Reviewed> {
     Reviewed::of(Evidence::find(&shell.home, name)?, &trust.keys(shell)?)
 }
 
 /// For the views that have no line of their own for the verdict.
-fn warn_if_unverified(run: &Reviewed) {
+pub fn warn_if_unverified(run: &Reviewed) {
     if let (Err(error), true) = (&run.verdict, run.evidence.seal.is_some() || run.summary.ended.is_some()) {
         note(format!("run {} DOES NOT VERIFY: {error}", run.started().run));
     }
@@ -81,20 +81,7 @@ impl Review {
             None if self.transcript => conversation(shell, &run),
             None if self.exchanges && shell.json => print::json(&run.outward().collect::<Vec<_>>()),
             None if self.exchanges => print::text(listing(run.outward()).render()),
-            None if shell.json => {
-                let mut whole = screen::overview(&run.summary);
-                whole["verified"] = run.verdict.is_ok().into();
-                if run.evidence.seal.is_some() && run.summary.ended.is_none() {
-                    whole["status"] = "unreadable".into();
-                }
-                whole["result"] = run
-                    .summary
-                    .result
-                    .and_then(|result| serde_json::from_slice(&run.evidence.blobs.read(result).ok()?).ok())
-                    .unwrap_or_default();
-                whole["exchanges"] = json!(run.outward().collect::<Vec<_>>());
-                print::json(&whole)
-            }
+            None if shell.json => print::json(&run.as_json()),
             None => {
                 let mut table = screen::screen(&run);
                 table.section(

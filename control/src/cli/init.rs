@@ -12,14 +12,14 @@ use serde_json::json;
 
 use super::{Exit, print, providers};
 
-keywords!(Template, "a template" { Python = "python", Node = "node", Shell = "shell", ClaudeCode = "claude-code", Codex = "codex" });
+keywords!(Template, "a template" { Python = "python", Node = "node", Shell = "shell", ClaudeCode = "claude-code", Codex = "codex", ImplementAndCheck = "implement-and-check" });
 
 #[derive(Args)]
 pub struct Init {
     /// Where the package goes
     #[arg(default_value = ".", conflicts_with = "config")]
     folder: PathBuf,
-    /// python, node, shell, claude-code or codex
+    /// python, node, shell, claude-code, codex or implement-and-check
     #[arg(long, short, default_value = "python", conflicts_with = "config")]
     template: Template,
     /// Write the operator's config.yaml, with routes to the providers that you pick
@@ -30,13 +30,10 @@ pub struct Init {
     providers: Vec<String>,
 }
 
-macro_rules! template {
-    ($folder:literal, $name:literal from $file:literal) => {
-        (
-            include_str!(concat!("../../templates/", $folder, "/openchia.yaml")),
-            $name,
-            include_str!(concat!("../../templates/", $file)),
-        )
+/// Files by name, each from a path below `templates/`. The manifest comes first.
+macro_rules! files {
+    ($($folder:literal: $($name:literal),+);+) => {
+        &[$($(($name, include_str!(concat!("../../templates/", $folder, "/", $name)))),+),+]
     };
 }
 
@@ -45,13 +42,16 @@ impl Init {
         if self.config {
             return providers::write_config(home, &self.providers, as_json);
         }
-        let (manifest, companion, content) = match self.template {
-            Template::Python => template!("python", "main.py" from "python/main.py"),
-            Template::Node => template!("node", "main.mjs" from "node/main.mjs"),
-            Template::Shell => template!("shell", "main.sh" from "shell/main.sh"),
-            Template::ClaudeCode => template!("claude-code", "TASK.md" from "TASK.md"),
-            Template::Codex => template!("codex", "TASK.md" from "TASK.md"),
+        let files: &[(&str, &str)] = match self.template {
+            Template::Python => files!("python": "openchia.yaml", "main.py"),
+            Template::Node => files!("node": "openchia.yaml", "main.mjs"),
+            Template::Shell => files!("shell": "openchia.yaml", "main.sh"),
+            Template::ClaudeCode => files!("claude-code": "openchia.yaml"; ".": "TASK.md"),
+            Template::Codex => files!("codex": "openchia.yaml"; ".": "TASK.md"),
+            Template::ImplementAndCheck => files!("../../examples/implement-and-check":
+                "openchia.yaml", "README.md", "TASK.md", "agent.py", "gate.py", "implement.py", "review.py", "round.py", "task.py"),
         };
+        let manifest = files[0].1;
         let folder = fs::create_dir_all(&self.folder)
             .and_then(|()| fs::canonicalize(&self.folder))
             .on("create", &self.folder)?;
@@ -62,14 +62,13 @@ impl Init {
                 .next("edit it, or name a new folder"));
         }
         // A program that is already there is the one to run.
-        let written = if write_once(&folder.join(companion), content.as_bytes(), 0o644)? {
-            vec![FILE_NAME, companion]
-        } else {
-            vec![FILE_NAME]
-        };
+        let mut written = vec![FILE_NAME];
+        for (name, content) in &files[1..] {
+            written.extend(write_once(&folder.join(name), content.as_bytes(), 0o644)?.then_some(*name));
+        }
         let said = format!(
             "wrote {}; run it with `openchia run {}`",
-            written.join(" and "),
+            print::list(&written),
             print::command([self.folder.to_string_lossy()])
         );
         print::either(as_json, &json!({"folder": folder, "written": written}), said)

@@ -1,8 +1,7 @@
 //! `logs` and `outputs`.
 
 use std::{
-    fs::File,
-    io::{self, Read, Seek, SeekFrom, Write},
+    io::{self, Read, Write},
     os::fd::AsFd,
     path::PathBuf,
     time::Duration,
@@ -11,9 +10,13 @@ use std::{
 use clap::Args;
 use openchia::{
     Result,
-    home::if_present,
     run::deliver,
-    store::{StoredRun, blobs::Blobs, live::is_live},
+    store::{
+        StoredRun,
+        blobs::Blobs,
+        live::is_live,
+        logs::{sandbox_named, unread},
+    },
 };
 use openchia_protocol::{evidence::LogStream, units::Size};
 use serde_json::json;
@@ -31,6 +34,9 @@ pub struct Logs {
     /// Keep printing until the run ends
     #[arg(long, short, conflicts_with = "json")]
     follow: bool,
+    /// Those of a child Episode, by the name that `evidence` shows
+    #[arg(long, value_name = "NAME")]
+    episode: Option<String>,
 }
 
 #[derive(Args)]
@@ -43,28 +49,14 @@ pub struct Outputs {
     out: Option<PathBuf>,
 }
 
-/// What a stream has beyond `offset`: from its own file while it is open, and from the blobs afterwards.
-fn unread(run: &StoredRun, stream: LogStream, offset: u64, is_over: bool) -> Result<Box<dyn Read>> {
-    if let Some(mut file) = if_present(File::open(run.folder.join(stream.as_str())))? {
-        file.seek(SeekFrom::Start(offset))?;
-        return Ok(Box::new(file));
-    }
-    let Some(blob) = is_over.then(|| run.summary()).transpose()?.and_then(|summary| summary.logs.get(&stream).copied())
-    else {
-        return Ok(Box::new(io::empty()));
-    };
-    let mut content = Blobs::of_run(&run.folder)?.open(blob)?;
-    io::copy(&mut (&mut content).take(offset), &mut io::sink())?;
-    Ok(Box::new(content))
-}
-
 impl Logs {
     pub fn run(self, shell: &Shell) -> Exit {
         let run = StoredRun::find(&shell.home, &self.run)?;
+        let sandbox = sandbox_named(&run, self.episode)?;
         if shell.json {
             let text = |stream| -> Result<String> {
                 let mut bytes = Vec::new();
-                unread(&run, stream, 0, true)?.read_to_end(&mut bytes)?;
+                unread(&run, &sandbox, stream, 0, true)?.read_to_end(&mut bytes)?;
                 Ok(String::from_utf8_lossy(&bytes).into())
             };
             return print::json(
@@ -79,7 +71,7 @@ impl Logs {
             let is_last_pass = !self.follow || !is_live(&shell.home, &run.id)?;
             for (stream, writer, offset) in &mut streams {
                 let mut content =
-                    io::BufReader::with_capacity(128 << 10, unread(&run, *stream, *offset, is_last_pass)?);
+                    io::BufReader::with_capacity(128 << 10, unread(&run, &sandbox, *stream, *offset, is_last_pass)?);
                 match io::copy(&mut content, writer).and_then(|copied| writer.flush().map(|()| copied)) {
                     Ok(copied) => *offset += copied,
                     Err(error) => return print::unless_closed(Err(error)),

@@ -73,8 +73,12 @@ impl Models {
                 Error::input(format_args!("there is no route `{unknown}`")).next("`openchia models` lists them")
             );
         }
-        let (run, mut table, mut rows, mut failed) =
-            (openchia_broker::Run::new(None), Table::default(), Vec::new(), false);
+        let (run, mut table, mut rows, mut failed) = (
+            openchia_broker::Run::new(&openchia_broker::Purse::new(None), "probe"),
+            Table::default(),
+            Vec::new(),
+            false,
+        );
         table.row(["ROUTE", "MODEL", "HOST", "APIS", "$ PER MTOK", "FALLBACKS", if self.test { "TEST" } else { "" }]);
         for (name, route) in
             settings.models.iter().filter(|(name, _)| self.names.is_empty() || self.names.contains(name))

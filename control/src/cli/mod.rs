@@ -2,6 +2,9 @@
 
 mod again;
 mod approvals;
+mod background;
+mod batch;
+mod changes;
 mod console;
 mod describe;
 mod evidence;
@@ -10,6 +13,7 @@ mod init;
 mod ledger;
 mod logs;
 mod machine;
+mod mcp;
 mod packages;
 mod print;
 mod providers;
@@ -17,14 +21,16 @@ mod receipt;
 mod run;
 mod screen;
 mod search;
+mod serve;
 mod settings;
 mod transfer;
+mod tree;
 mod verify;
 
 use std::io;
 
 use clap::{Parser, Subcommand};
-use openchia::{Result, config::Config, home::Home, launch::HeadStart, store::recovery, terminal::escape_lines};
+use openchia::{Result, config::Config, home::Home, launch::Supply, store::recovery, terminal::escape_lines};
 use openchia_protocol::evidence::Ending;
 
 /// Runs agent code with no network and no secrets, and signs what it did.
@@ -46,6 +52,12 @@ enum Command {
     Run(run::Run),
     /// Run one command, in a writable folder that holds only the files named
     Exec(run::Exec),
+    /// Run the tasks of a file side by side, under one budget
+    Batch(batch::BatchCommand),
+    /// Offer sandboxes to an agent, as an MCP server on stdio
+    Mcp(mcp::Offer),
+    /// Offer sandboxes as a JSON API, and runs as pages
+    Serve(serve::Serve),
     /// Start a package, or with --config the operator's config
     Init(init::Init),
     /// Copy a folder into the store, install its dependencies, and print its id
@@ -87,7 +99,15 @@ enum Command {
     /// Replay what an unfinished run recorded, then go on live
     Resume(again::Resume),
     /// Cancel a run: ask, wait, then kill
-    Stop(run::Stop),
+    Stop(background::Named),
+    /// Wait for a run to end, and exit with its code
+    Wait(background::Wait),
+    /// Let a run that --step has paused go on
+    Next(background::Named),
+    /// Show what a run changed in its workspace
+    Diff(changes::Diff),
+    /// Make a branch of those changes
+    Apply(changes::Apply),
     /// Check a run or a bundle, offline
     Verify(verify::Verify),
     /// Write a run's evidence as a portable bundle
@@ -117,7 +137,7 @@ pub struct Shell {
     home: Home,
     config: Config,
     json: bool,
-    head_start: HeadStart,
+    supply: Supply,
 }
 
 /// The process's exit code.
@@ -126,7 +146,7 @@ type Exit = Result<u8>;
 pub fn main() -> u8 {
     let command = std::env::args_os().skip(1).find(|word| word != "--json").unwrap_or_default();
     // A run's caller must be able to tell our failures from the program's.
-    let runs_a_program = ["run", "exec", "replay", "resume"].iter().any(|name| command == *name);
+    let runs_a_program = ["run", "exec", "replay", "resume", "wait"].iter().any(|name| command == *name);
     let failure = |usual| if runs_a_program { Ending::OUR_FAILURE } else { usual };
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().expect("the kernel gives an event queue");
@@ -134,12 +154,14 @@ pub fn main() -> u8 {
         let home = Home::locate();
         let config = home.as_ref().map_err(Clone::clone).and_then(Config::load);
         // Before the arguments are parsed, which takes as long as the worker needs for its namespaces.
-        let head_start = match (&home, &config, run::Launch::likely_executor()) {
-            (Ok(home), Ok(config), Some(choice)) if runs_a_program => HeadStart::new(home, config, choice),
-            _ => HeadStart::default(),
+        let supply = match (&home, &config, run::Launch::likely_executor()) {
+            (Ok(home), Ok(config), Some(choice)) if runs_a_program && command != "wait" => {
+                Supply::with_head_start(home, config, choice)
+            }
+            _ => Supply::default(),
         };
         match Cli::try_parse() {
-            Ok(cli) => dispatch(cli, home?, config, head_start).await,
+            Ok(cli) => dispatch(cli, home?, config, supply).await,
             Err(error) => {
                 let _ = error.print();
                 Ok(if error.use_stderr() { failure(2) } else { 0 })
@@ -157,7 +179,7 @@ pub fn main() -> u8 {
     })
 }
 
-async fn dispatch(Cli { command, json }: Cli, home: Home, config: Result<Config>, head_start: HeadStart) -> Exit {
+async fn dispatch(Cli { command, json }: Cli, home: Home, config: Result<Config>, supply: Supply) -> Exit {
     let config = match &command {
         Command::Completions(arguments) => return arguments.print(),
         Command::Man(arguments) => return arguments.print(),
@@ -168,7 +190,7 @@ async fn dispatch(Cli { command, json }: Cli, home: Home, config: Result<Config>
         _ => config?,
     };
     recovery::recover(&home, &config).await?;
-    let shell = &Shell { home, config, json, head_start };
+    let shell = &Shell { home, config, json, supply };
     match command {
         Command::Run(arguments) => arguments.run(shell).await,
         Command::Exec(arguments) => arguments.run(shell).await,
@@ -189,7 +211,14 @@ async fn dispatch(Cli { command, json }: Cli, home: Home, config: Result<Config>
         Command::Logs(arguments) => arguments.run(shell),
         Command::Outputs(arguments) => arguments.run(shell),
         Command::Evidence(arguments) => arguments.run(shell),
-        Command::Stop(arguments) => arguments.run(shell).await,
+        Command::Stop(arguments) => arguments.stop(shell).await,
+        Command::Wait(arguments) => arguments.run(shell).await,
+        Command::Next(arguments) => arguments.next(shell).await,
+        Command::Batch(arguments) => arguments.run(shell).await,
+        Command::Mcp(arguments) => arguments.serve_mcp(shell).await,
+        Command::Serve(arguments) => arguments.run(shell).await,
+        Command::Diff(arguments) => arguments.run(shell),
+        Command::Apply(arguments) => arguments.run(shell),
         Command::Verify(arguments) => arguments.run(shell),
         Command::Report(arguments) => arguments.run(shell),
         Command::Replay(arguments) => arguments.run(shell).await,

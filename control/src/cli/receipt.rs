@@ -8,7 +8,7 @@ use openchia::{
 };
 use openchia_protocol::evidence::{Spend, Status};
 
-use super::{Shell, print, screen};
+use super::{Shell, print};
 
 const MAX_DENIALS_SHOWN: usize = 5;
 
@@ -24,7 +24,7 @@ pub fn spend(spend: &Spend) -> String {
 pub fn print(shell: &Shell, sealed: &Sealed, delivered_to: Option<&Path>, quiet: bool) {
     let Sealed { run, ending, summary, .. } = sealed;
     if shell.json {
-        return eprintln!("{}", escape_json(&screen::overview(summary).to_string()));
+        return eprintln!("{}", escape_json(&openchia::review::overview(summary).to_string()));
     }
     for denials in summary.denials.iter().take(MAX_DENIALS_SHOWN) {
         let more = if denials.count > 1 { format!(" and {} like it", denials.count - 1) } else { String::new() };
@@ -32,9 +32,29 @@ pub fn print(shell: &Shell, sealed: &Sealed, delivered_to: Option<&Path>, quiet:
     }
     if !summary.skipped.is_empty() {
         note(format!(
-            "only regular files are outputs, so {} stayed behind, such as {}",
+            "{} stayed behind, such as {}: outputs are regular files, and changes stay inside the tree",
             print::count(summary.skipped.len(), "item"),
             summary.skipped[0]
+        ));
+    }
+    let failed: Vec<_> = summary
+        .episodes
+        .iter()
+        .skip(1)
+        .filter(|child| child.returned.as_ref().is_some_and(|it| it.handoff.is_none()))
+        .collect();
+    if let Some(first) = failed.first().filter(|_| ending.status != Status::Cancelled) {
+        let reason = first
+            .returned
+            .as_ref()
+            .and_then(|it| it.ending.reason.as_ref())
+            .map(|reason| format!(" ({reason})"))
+            .unwrap_or_default();
+        note(format!(
+            "{} failed; for the first{reason} see `openchia logs {} --episode {}`",
+            print::count(failed.len(), "child Episode"),
+            &run.id[..8],
+            first.sandbox
         ));
     }
     ending.reason.iter().for_each(note);
@@ -51,6 +71,12 @@ pub fn print(shell: &Shell, sealed: &Sealed, delivered_to: Option<&Path>, quiet:
     parts.extend((summary.replayed > 0).then(|| format!("{} replayed", summary.replayed)));
     parts.extend((summary.denied > 0).then(|| format!("{} denied", summary.denied)));
     parts.extend(summary.models.iter().map(|(slot, spent)| format!("{slot}: {}", spend(spent))));
+    parts.extend(summary.episodes.first().map(|root| format!("{}, {}", print::count(root.units, "unit"), root.end)));
+    let changed = summary.changes.as_ref().filter(|changes| changes.files > 0);
+    parts
+        .extend(changed.map(|changes| {
+            format!("{} changed, for `openchia diff` and `apply`", print::count(changes.files, "file"))
+        }));
     if !summary.outputs.is_empty() {
         let place = delivered_to.map_or("the store".into(), |folder| folder.display().to_string());
         parts.push(format!("{} in {place}", print::count(summary.outputs.len(), "output")));

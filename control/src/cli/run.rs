@@ -1,4 +1,4 @@
-//! `run`, `exec` and `stop`.
+//! `run` and `exec`.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -10,7 +10,6 @@ use clap::{
     Args,
     builder::{OsStringValueParser, TypedValueParser},
 };
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use openchia::{
     Error, Fault, Result,
     approval::{Terms, approve_edit},
@@ -18,11 +17,17 @@ use openchia::{
     launch::choice::{Choice, Site},
     package::{Admitted, OneOff, Package, admit, snapshot},
     run::{self, Console, Request, Sealed, deliver},
-    store::{StoredRun, blobs::Blobs, gc, live, recovery},
+    store::{blobs::Blobs, gc},
+    workspace::Origin,
 };
+use openchia_broker::Purse;
 use openchia_protocol::{limits::SomeLimits, text::Name, units::Usd};
 
-use super::{Exit, Shell, approvals, console::console, print, receipt};
+use super::{
+    Exit, Shell, approvals, background,
+    console::{self, console},
+    print, receipt,
+};
 
 const EXECUTOR_VARIABLE: &str = "OPENCHIA_RUN_EXECUTOR";
 
@@ -38,6 +43,15 @@ pub struct Run {
     /// The most that the run's model calls may cost, in US dollars
     #[arg(long, value_name = "USD")]
     budget: Option<Usd>,
+    /// Give it a writable copy of this git checkout at /workspace. Its changes come back as a patch
+    #[arg(long, value_name = "DIR")]
+    workspace: Option<PathBuf>,
+    /// Print the run's id, and let it go on in the background
+    #[arg(long, short)]
+    detach: bool,
+    /// Pause after each of the root Episode's units until `openchia next`
+    #[arg(long)]
+    step: bool,
     /// Approve an edit of an approved folder without asking, if its authority has not widened
     #[arg(long)]
     approve: bool,
@@ -100,12 +114,6 @@ impl Where {
     }
 }
 
-#[derive(Args)]
-pub struct Stop {
-    /// A run's id, the start of one, or `last`
-    run: String,
-}
-
 fn input(text: OsString) -> Result<(Name, PathBuf), String> {
     let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=');
     let (name, path) = parts.next().zip(parts.next()).ok_or("write it as NAME=PATH, such as data=./data.csv")?;
@@ -125,12 +133,20 @@ impl Run {
         {
             approve_edit(home, config, &site, &package).await?;
         }
-        let mut request =
-            Request::prepare(home, config, admit_or_ask(shell, &site, package, has_args, self.budget).await?, site)
-                .await?;
+        let admitted = admit_or_ask(shell, &site, package, has_args, self.budget).await?;
+        let mut request = Request::prepare(home, config, admitted, site).await?;
+        let mut console = console(self.launch.quiet)?;
+        // Questions and installing come first, while there is a terminal for them.
+        match background::detached_id().filter(|_| self.detach) {
+            Some(id) => (request.id, console) = (id, background::leave_terminal(console)?),
+            None if self.detach => return background::detach(shell),
+            None => {}
+        }
         request.command.extend(self.args);
-        (request.inputs, request.budget) = (snapshot::inputs(home, config, &self.inputs.named)?, self.budget);
-        Ok(self.launch.run(shell, request, console(self.launch.quiet)?).await?.ending.exit_code)
+        request.inputs = snapshot::inputs(home, config, &self.inputs.named)?;
+        request.workspace = self.workspace.map(|folder| Origin::of(home, config, &folder, None)).transpose()?;
+        (request.purse, request.step) = (Purse::new(self.budget), self.step.then(|| config.host.pause_ceiling()));
+        Ok(self.launch.run(shell, request, console).await?.ending.exit_code)
     }
 }
 
@@ -144,7 +160,7 @@ impl Exec {
             key.trim().parse().and_then(|ceiling| limits.set(ceiling, value.trim())).map_err(Error::input)?;
         }
         let (Shell { home, config, .. }, site) = (shell, self.launch.place.site());
-        let one_off = OneOff { command: self.command, files: self.files, limits, with: self.with };
+        let one_off = OneOff { command: self.command, files: self.files, limits, with: self.with, ..OneOff::default() };
         let admitted = admit_or_ask(shell, &site, one_off.package(home, config, &site).await?, false, None).await?;
         let inputs = snapshot::inputs(home, config, &self.inputs.named)?;
         let request =
@@ -181,12 +197,14 @@ impl Launch {
         named.or_else(|| std::env::var(EXECUTOR_VARIABLE).ok()).unwrap_or_default().parse().ok()
     }
 
-    pub async fn run(&self, shell: &Shell, request: Request, console: Console) -> Result<Sealed> {
+    pub async fn run(&self, shell: &Shell, request: Request, mut console: Console) -> Result<Sealed> {
+        let episodes = &request.admitted.package.manifest.episodes;
+        if !episodes.is_empty() && !self.quiet && background::detached_id().is_none() {
+            console::show_episodes(&mut console, episodes.clone(), request.id.clone());
+        }
         self.out.as_deref().map(deliver::check_folder).transpose()?;
-        // Each open exchange holds a socket and may hold a file.
-        let _ = getrlimit(Resource::RLIMIT_NOFILE)
-            .and_then(|(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(10_240)), hard));
-        let sealed = run::run(&shell.home, &shell.config, request, console, &shell.head_start).await?;
+        console::allow_many_files();
+        let sealed = run::run(&shell.home, &shell.config, request, console, &shell.supply).await?;
 
         let folder = self.out.as_deref().map(|pattern| deliver::folder_for(pattern, &sealed.run.id));
         let deliver = |folder: &PathBuf| {
@@ -199,21 +217,5 @@ impl Launch {
             gc::drop_content(&sealed.run)?;
         }
         Ok(sealed)
-    }
-}
-
-impl Stop {
-    pub async fn run(self, shell: &Shell) -> Exit {
-        let run = StoredRun::find(&shell.home, &self.run)?;
-        let was_live = live::stop(&shell.home, &run.id).await?;
-        recovery::recover(&shell.home, &shell.config).await?;
-        let status = run.summary()?.ended.map(|(_, ending)| ending.status);
-        let said = format!(
-            "run {} {}: {}",
-            run.id,
-            if was_live { "has ended" } else { "had already ended" },
-            print::list(status)
-        );
-        print::either(shell.json, &serde_json::json!({"run": run.id, "stopped": was_live, "status": status}), said)
     }
 }

@@ -1,42 +1,17 @@
-//! One screen that says what ran, who approved it, what it touched and what it cost, and the same as JSON.
+//! One screen that says what ran, who approved it, what it touched and what it cost.
 
 use openchia::{review::Reviewed, store::verify::Evidence};
 use openchia_protocol::{
     Digest,
-    evidence::{Blob, Enforcement, Launched, Predecessor, Runtime, Source, Summary},
+    evidence::{Blob, Enforcement, Launched, Predecessor, Runtime, Source},
     units::Size,
 };
-use serde_json::{Value, json};
 
 use super::{
     describe,
     print::{self, Table, some},
     receipt, verify,
 };
-
-/// Everything but the exchanges.
-pub fn overview(summary: &Summary) -> Value {
-    let (started, ending, launched) =
-        (summary.started.as_ref(), summary.ended.as_ref().map(|(_, ending)| ending), summary.launched.as_ref());
-    let mut overview = json!({
-        "run": null,
-        "status": ending.map_or(openchia::store::index::RUNNING, |ending| ending.status.as_str()),
-        "exit_code": null,
-        "executor": "none",
-        "started": started.map(|(time, _)| time),
-        "ended": summary.ended.as_ref().map(|(time, _)| time),
-    });
-    let rest = json!({
-        "replay_of": started.and_then(|(_, started)| started.replay_of()), "usage": summary.usage, "hosts": summary.hosts, "spend": summary.models, "denied": summary.denied, "denials": summary.denials,
-        "logs": summary.logs, "outputs": summary.outputs, "skipped_outputs": summary.skipped,
-    });
-    for part in [json!(started.map(|(_, started)| started)), json!(ending), json!(launched), rest] {
-        if let (Value::Object(whole), Value::Object(part)) = (&mut overview, part) {
-            whole.extend(part);
-        }
-    }
-    overview
-}
 
 fn excerpt(text: &str) -> String {
     text.chars().take(300).chain(text.chars().nth(300).map(|_| '…')).collect()
@@ -48,7 +23,14 @@ pub fn screen(run: &Reviewed) -> Table {
     let Some((time, started)) = &summary.started else { return table };
     let text_of = |blob: Blob| blobs.excerpt(blob, 4096).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     let state = summary.ended.as_ref().map_or(
-        if seal.is_some() { "has no readable end" } else { "is running" }.into(),
+        if seal.is_some() {
+            "has no readable end"
+        } else if summary.is_paused {
+            "is paused until `openchia next`"
+        } else {
+            "is running"
+        }
+        .into(),
         |(_, ending)| {
             format!(
                 "{} (exit {}){}",
@@ -89,6 +71,19 @@ pub fn screen(run: &Reviewed) -> Table {
         "Command",
         text_of(started.command).map(|words| excerpt(&print::command(words.split_terminator('\0')))),
     );
+    table.section(
+        "Workspace",
+        started.workspace.as_ref().map(|workspace| {
+            let changed = print::count(summary.changes.as_ref().map_or(0, |changes| changes.files), "file");
+            let dirty = if workspace.uncommitted.is_some() { " with uncommitted changes" } else { "" };
+            format!(
+                "{} at {}{dirty}; {changed} changed",
+                workspace.folder,
+                workspace.commit.as_deref().unwrap_or("no commit")
+            )
+        }),
+    );
+    table.section("Episodes", super::tree::ended(summary));
     if let Some(launched) = &summary.launched {
         sandbox(&mut table, launched);
     }

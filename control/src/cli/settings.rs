@@ -40,6 +40,7 @@ enum Action {
 keywords!(Format, "a format" {
     Manifest = "manifest",
     Config = "config",
+    Batch = "batch",
     Journal = "journal",
     Seal = "seal",
     Statement = "statement",
@@ -49,7 +50,7 @@ keywords!(Format, "a format" {
 
 #[derive(Args)]
 pub struct Schema {
-    /// manifest, config, journal, seal, statement, receipt or ledger
+    /// manifest, config, batch, journal, seal, statement, receipt or ledger
     format: Format,
 }
 
@@ -108,6 +109,7 @@ impl Schema {
         print::json(&match self.format {
             Format::Manifest => for_editors(schema_for!(Manifest)),
             Format::Config => for_editors(schema_for!(config::File)),
+            Format::Batch => for_editors(schema_for!(openchia::batch::File)),
             Format::Journal => schema_for!(Record),
             Format::Seal => schema_for!(seal::Envelope),
             Format::Statement => schema_for!(seal::Statement<seal::Claim>),
@@ -130,7 +132,7 @@ fn for_editors(mut schema: JsonSchema) -> JsonSchema {
                     property["additionalProperties"] =
                         json!({"anyOf": [property["additionalProperties"], {"type": "null"}]})
                 }
-                ("egress_allowlist" | "checks" | "episodes", _) | (_, None) => {}
+                ("egress_allowlist" | "checks" | "episodes" | "tasks", _) | (_, None) => {}
                 (_, Some(item)) => {
                     *property = json!({"description": property["description"].as_str().unwrap_or_default(), "anyOf": [item, property]})
                 }

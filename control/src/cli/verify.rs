@@ -63,6 +63,9 @@ pub struct Verify {
     /// Check the ledger, and every run and approval in it
     #[arg(long, conflicts_with_all = ["run", "package", "outputs", "approvers"])]
     all: bool,
+    /// Check a batch's summary, by its file or the batch's id, and the runs that it names
+    #[arg(long, value_name = "FILE|ID", conflicts_with_all = ["run", "package", "outputs", "approvers", "all", "require_content"])]
+    batch: Option<PathBuf>,
     /// With --all: fail unless the ledger still holds what `ledger head` vouched for
     #[arg(long, value_name = "FILE", requires = "all")]
     checkpoint: Option<PathBuf>,
@@ -83,7 +86,11 @@ pub fn describe(verified: &Verified) -> String {
 
 impl Verify {
     pub fn run(self, shell: &Shell) -> Exit {
-        let outcome = if self.all { self.everything(shell) } else { self.one(shell) };
+        let outcome = match &self.batch {
+            Some(summary) => self.batch(shell, summary),
+            None if self.all => self.everything(shell),
+            None => self.one(shell),
+        };
         if let (Err(error), true) = (&outcome, shell.json) {
             print::json(&json!({"verified": false, "error": error.cause}))?;
         }
@@ -142,6 +149,23 @@ impl Verify {
         let mut whole = json!(verified);
         whole["verified"] = true.into();
         print::either(shell.json, &whole, said)
+    }
+
+    fn batch(&self, shell: &Shell, name: &std::path::Path) -> Exit {
+        let (summary, absent) = openchia::batch::verify(&shell.home, name, &self.subject.trust.keys(shell)?)?;
+        let runs = summary.tasks.iter().map(|task| task.runs.len()).sum::<usize>();
+        let missing = if absent > 0 { format!("; {absent} more are not in this store") } else { String::new() };
+        let said = format!(
+            "batch {} verified, with {}{missing}: {}",
+            summary.batch,
+            print::count(runs - absent, "run"),
+            super::batch::tally(&summary)
+        );
+        print::either(
+            shell.json,
+            &json!({"verified": true, "runs_verified": runs - absent, "runs_absent": absent, "summary": summary}),
+            said,
+        )
     }
 
     fn check_content(&self, absent: usize) -> Result<()> {

@@ -49,6 +49,8 @@ pub struct Layer {
     pub pin_runtime: Option<bool>,
     /// Whether `approve --yes` and `run --approve` count.
     pub allow_unreviewed: Option<bool>,
+    /// Whether callers of `mcp` and `serve` may have dependencies and images fetched.
+    pub allow_agent_fetches: Option<bool>,
     /// The SSH public keys that alone may approve.
     #[serde(deserialize_with = "listed")]
     pub approvers: Option<Vec<SshKey>>,
@@ -70,6 +72,8 @@ pub struct Layer {
     pub egress: Egress,
     pub models: Option<BTreeMap<Name, Route>>,
     pub max_usd_per_day: Option<Usd>,
+    /// How long a run may wait for `openchia next`, in all.
+    pub max_pause: Option<Span>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]

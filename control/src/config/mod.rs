@@ -16,11 +16,13 @@ pub use narrow::{Origin, Setting};
 use openchia_broker::settings::Settings;
 use openchia_protocol::{
     Digest, endpoint::Endpoint, evidence::Configuration, limits::SomeLimits, manifest::Authority, policy, text::Name,
+    units::Span,
 };
 
 use crate::{Error, OnFile, Result, approval::SshKey, home::Home, package::Stamp};
 
 pub const FLOOR: &str = include_str!("../../../policies/floor.policy");
+const DEFAULT_PAUSE: Span = Span::seconds(24 * 3600);
 /// No flag or variable moves it.
 pub const SYSTEM_FILE: &str = "/etc/openchia/config.yaml";
 
@@ -43,6 +45,9 @@ pub struct HostSettings {
     pub require_checks: bool,
     pub pin_runtime: bool,
     pub forbids_unreviewed: bool,
+    pub allows_agent_fetches: bool,
+    /// Set while serving a caller that is not a person, unless the operator allows it.
+    pub forbids_fetching: bool,
     /// Where this is set, only these keys approve, even if it is empty.
     pub approvers: Option<Vec<SshKey>>,
     pub approvals_required: usize,
@@ -53,6 +58,7 @@ pub struct HostSettings {
     pub registries: Registries,
     pub signing_key: Option<Name>,
     pub trusted_keys: Vec<PathBuf>,
+    pub max_pause: Option<Span>,
     /// The system sets the daily cap, so another home must not start another count.
     pub day_is_shared: bool,
 }
@@ -70,6 +76,18 @@ pub struct Registries {
 impl HostSettings {
     pub fn landlock_floor(&self) -> u32 {
         policy::words(FLOOR, "landlock_abi").filter_map(|word| word.parse().ok()).fold(self.min_landlock_abi, u32::max)
+    }
+
+    pub fn may_fetch(&self, what: impl std::fmt::Display) -> Result<()> {
+        if !self.forbids_fetching {
+            return Ok(());
+        }
+        Err(Error::input(format_args!("the operator does not let this server's callers fetch {what}"))
+            .next("have a person run `openchia build`, or set openchia.allow_agent_fetches in config.yaml"))
+    }
+
+    pub fn pause_ceiling(&self) -> Span {
+        self.max_pause.unwrap_or(DEFAULT_PAUSE)
     }
 
     pub fn allows_registry(&self, registry: &str) -> bool {

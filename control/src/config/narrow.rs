@@ -144,6 +144,7 @@ pub fn effective(system: Option<Layer>, user: Layer, trace: Option<&mut Vec<Sett
     let host = HostSettings {
         day_is_shared: system.max_usd_per_day.is_some(),
         limits: narrow.limits(system.limits, user.limits),
+        max_pause: narrow.value("max_pause", super::DEFAULT_PAUSE, both!(max_pause), Ord::min),
         runtimes: narrow.paths("runtimes", both!(runtimes)),
         require_approval: narrow.demand("require_approval", both!(require_approval)),
         require_cgroups: narrow.demand("require_cgroups", both!(require_cgroups)),
@@ -151,6 +152,9 @@ pub fn effective(system: Option<Layer>, user: Layer, trace: Option<&mut Vec<Sett
         pin_runtime: narrow.demand("pin_runtime", both!(pin_runtime)),
         digests_only: narrow.demand("digests_only", both!(digests_only)),
         forbids_unreviewed: narrow.value("allow_unreviewed", true, both!(allow_unreviewed), bool::min) == Some(false),
+        allows_agent_fetches: narrow.value("allow_agent_fetches", false, both!(allow_agent_fetches), bool::min)
+            == Some(true),
+        forbids_fetching: false,
         approvers: narrow.list("approvers", "whoever can write to the home", both!(approvers)),
         approvals_required: narrow
             .value("approvals_required", 1, both!(approvals_required), Ord::max)

@@ -40,6 +40,7 @@ pub fn is_at_default_npm(url: &str) -> bool {
 }
 
 pub fn access(config: &Config, ecosystem: Ecosystem) -> Result<Access> {
+    config.host.may_fetch(format_args!("{ecosystem} dependencies"))?;
     let own = &config.host.registries;
     let (listed, key, client) = match ecosystem {
         Ecosystem::Python => (&own.pypi, "pypi", Client::pip()?),

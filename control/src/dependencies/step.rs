@@ -18,7 +18,7 @@ use crate::{
     Error, Result,
     config::Config,
     home::Home,
-    launch::{HeadStart, choice::Site},
+    launch::{Supply, choice::Site},
     package::{Admitted, ImageLock, Package, snapshot},
     run::{self, Console, Request, Sealed},
     store::{blobs::Blobs, recovery},
@@ -93,7 +93,7 @@ impl<'a> Workshop<'a> {
             stderr: Box::new(ticker.clone()),
             ..Console::unattended()
         };
-        let sealed = Box::pin(run::run(&home, &config, request, console, &HeadStart::default())).await?;
+        let sealed = Box::pin(run::run(&home, &config, request, console, &Supply::default())).await?;
         let made = match sealed.refusal {
             Some(refusal) => Err(refusal),
             None if sealed.ending.status == Status::Succeeded => self.keep(&sealed),

@@ -54,7 +54,7 @@ impl Site {
     }
 
     pub fn takes_container(&self, home: &Home, config: &Config, has_image: bool) -> Result<bool> {
-        Ok(self.executor.candidates(home, config, has_image)?.to_try[0] == Executor::Container)
+        Ok(self.executor.candidates(home, config, has_image)?.to_try[0].takes_an_image())
     }
 
     /// The image that would run, or `None` for the host's own runtime.

@@ -6,9 +6,14 @@ mod facts;
 #[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
 mod kernel;
+mod pool;
 pub mod worker;
 
-use std::ffi::OsString;
+use std::{
+    ffi::OsString,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 pub use container::{WORKER_FILE as WORKER_IN_CONTAINER, default_image, image_digest, remove_unused_volumes};
 pub use facts::Inspection;
@@ -29,30 +34,78 @@ pub struct Order<'a> {
     pub config: &'a Config,
     pub marker: &'a Marker,
     /// Unique to this sandbox.
-    pub name: String,
+    pub name: &'a str,
     pub limits: Limits,
+    /// The time limit, with any pauses.
+    pub lifetime: Duration,
     pub snapshots: &'a [Snapshot],
     pub image: Option<&'a ImageLock>,
     pub default_image: &'a str,
-    pub head_start: &'a HeadStart,
+    pub supply: &'a Supply,
     /// Resolved whenever a launcher that uses the host's own files may be tried.
     pub host_runtime: Option<&'a HostRuntime>,
 }
 
-/// A native worker that was started before admission, so that the two overlap.
-#[derive(Default)]
-pub struct HeadStart(std::sync::Mutex<Option<kernel::native::Spawned>>);
+/// Whom a container or a pod belongs to, and where it is noted before it is made.
+#[derive(Clone, Copy)]
+pub struct Owner<'a> {
+    pub home: &'a Home,
+    pub marker: &'a Marker,
+    pub name: &'a str,
+}
 
-impl HeadStart {
+impl<'a> Order<'a> {
+    pub fn owner(&self) -> Owner<'a> {
+        Owner { home: self.home, marker: self.marker, name: self.name }
+    }
+}
+
+/// Workers that were started before they were needed.
+#[derive(Clone, Default)]
+pub struct Supply {
+    /// A native one, whose start overlaps admission.
+    head_start: Arc<Mutex<Option<kernel::native::Spawned>>>,
+    pool: Option<pool::Pool>,
+}
+
+impl Supply {
     /// Empty unless `native` is the first to be tried. A failure shows when it is tried in earnest.
-    pub fn new(home: &Home, config: &Config, choice: choice::Choice) -> Self {
+    pub fn with_head_start(home: &Home, config: &Config, choice: choice::Choice) -> Self {
         let is_first =
             choice.candidates(home, config, false).is_ok_and(|candidates| candidates.to_try[0] == Executor::Native);
-        Self(is_first.then(|| kernel::native::spawn(home, config).ok()).flatten().into())
+        Self {
+            head_start: Arc::new(is_first.then(|| kernel::native::spawn(home, config).ok()).flatten().into()),
+            pool: None,
+        }
     }
 
-    pub fn take(&self) -> Option<kernel::native::Spawned> {
-        crate::lock(&self.0).take()
+    /// For a process with many runs, which keeps `warm` sandboxes of each kind waiting.
+    pub fn for_many_runs(home: &Home, warm: usize) -> Result<Self> {
+        Ok(Self { pool: Some(pool::Pool::new(home, warm)?), ..Self::default() })
+    }
+
+    pub fn is_for_many_runs(&self) -> bool {
+        self.pool.is_some()
+    }
+
+    /// A waiting sandbox of the kind that `key` stands for, or else a new one for this order.
+    async fn start(&self, order: &Order<'_>, key: Digest, is_common: bool, recipe: pool::Recipe) -> Result<Started> {
+        if let Some(pool) = &self.pool
+            && let Some(started) = pool.take(key, is_common, recipe.clone()).await
+        {
+            return Ok(started);
+        }
+        recipe(order.owner()).await
+    }
+
+    pub async fn close(&self) {
+        if let Some(pool) = &self.pool {
+            pool.close().await;
+        }
+    }
+
+    pub fn take_head_start(&self) -> Option<kernel::native::Spawned> {
+        crate::lock(&self.head_start).take()
     }
 }
 
@@ -72,6 +125,11 @@ pub struct Started {
 pub trait Sandbox: Send {
     /// Reads the facts from the kernel or the engine, and refuses if a protection is missing.
     fn inspect<'a>(&'a mut self, reported: &'a Confinement) -> BoxFuture<'a, Result<Inspection>>;
+
+    /// Whether one that was started ahead is still there.
+    fn is_waiting(&mut self) -> BoxFuture<'_, bool> {
+        Box::pin(async { true })
+    }
 
     /// Why the pipe closed early. Asked before [`Sandbox::remove`] takes the answer away.
     fn cause_of_death(&mut self) -> BoxFuture<'_, Death>;

@@ -13,7 +13,7 @@ use crate::{
     Error, Result,
     config::Config,
     home::Home,
-    launch::{HeadStart, choice::Site},
+    launch::{Supply, choice::Site},
     run::{self, Console, Request, again::Earlier},
     store::bundle,
 };
@@ -39,7 +39,7 @@ pub async fn run_all(
         if let Some(earlier) = own.as_ref().or(against) {
             earlier.answer(home, &mut request)?;
         }
-        let sealed = run::run(home, config, request, Console::unattended(), &HeadStart::default()).await?;
+        let sealed = run::run(home, config, request, Console::unattended(), &Supply::default()).await?;
         sealed.refusal.map_or(Ok(()), Err)?;
         let exit_code = sealed.ending.exit_code;
         results.push(CheckResult { name: check.name.clone(), passed: exit_code == 0, run: sealed.run.id, exit_code });

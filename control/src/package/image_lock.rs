@@ -45,6 +45,7 @@ impl ImageLock {
         if let Some(pinned) = Self::read(source, reference)? {
             return Ok(pinned);
         }
+        config.host.may_fetch(format_args!("the image {reference}"))?;
         let digest = launch::image_digest(config, reference).await?;
         let text = format!(
             "# Written by `openchia build`. Delete it to take the newest image.\nversion: 1\nimage:\n  reference: \"{reference}\"\n  digest: {digest}\n"

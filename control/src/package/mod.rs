@@ -14,8 +14,8 @@ mod walk;
 
 use std::path::{Path, PathBuf};
 
-pub use admission::{Admitted, admit, admit_for_replay, approval_reasons};
-pub use image_lock::ImageLock;
+pub use admission::{Admitted, admit, admit_for_replay, approval_reasons, excesses, unreadiness};
+pub use image_lock::{FILE_NAME as IMAGE_LOCK_FILE, ImageLock};
 pub use one_off::OneOff;
 use openchia_protocol::{
     Digest,
@@ -24,6 +24,7 @@ use openchia_protocol::{
 };
 use snapshot::Draft;
 pub(crate) use stamp::{Digests, Stamp};
+pub(crate) use walk::{is_private, resolve_link};
 
 use crate::{
     Error, OnFile, Result,
@@ -57,14 +58,15 @@ impl Package {
         if name.ends_with(FILE_NAME) && name.is_file() {
             return Self::build(home, config, site, &name.with_file_name(".")).await;
         }
-        let prefix = name.to_string_lossy();
-        match find_by_prefix(&snapshot::root(home), prefix.strip_prefix("sha256:").unwrap_or(&prefix), "package")? {
-            Some(id) => Self::open(home, id.parse().map_err(Error::input)?),
-            None => {
-                Err(Error::input(format_args!("{} is neither a folder nor the id of a built package", name.display()))
-                    .next("name a folder with an openchia.yaml, or start one with `openchia init`"))
-            }
-        }
+        Self::by_prefix(home, &name.to_string_lossy())?.ok_or_else(|| {
+            Error::input(format_args!("{} is neither a folder nor the id of a built package", name.display()))
+                .next("name a folder with an openchia.yaml, or start one with `openchia init`")
+        })
+    }
+
+    pub fn by_prefix(home: &Home, prefix: &str) -> Result<Option<Self>> {
+        let found = find_by_prefix(&snapshot::root(home), prefix.strip_prefix("sha256:").unwrap_or(prefix), "package")?;
+        found.map(|id| Self::open(home, id.parse().map_err(Error::input)?)).transpose()
     }
 
     pub async fn build(home: &Home, config: &Config, site: &Site, source: &Path) -> Result<Self> {
@@ -108,10 +110,7 @@ impl Package {
 
     pub fn open(home: &Home, id: Digest) -> Result<Self> {
         let folder = snapshot::folder(home, id);
-        let tree = Tree::scan(&folder).on("read the package", &folder)?;
-        if tree.digest() != id {
-            return Err(snapshot::damaged(home, id));
-        }
+        let tree = snapshot::open(home, id)?;
         if !tree.0.contains_key(Path::new(FILE_NAME)) {
             return Err(Error::input(format_args!("{id} is an input, not a package"))
                 .next("`openchia runs` lists packages that ran"));

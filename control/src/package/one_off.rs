@@ -1,11 +1,11 @@
 //! The package of `openchia exec`: one command, the files that it starts with, and what it needs installed.
 
-use std::{ffi::OsString, fs, path::PathBuf};
+use std::{collections::BTreeMap, ffi::OsString, fs, path::PathBuf};
 
 use openchia_protocol::{
     dependencies::Ecosystem,
     limits::SomeLimits,
-    manifest::{FILE_NAME, Installer, Manifest, ONE_OFF},
+    manifest::{FILE_NAME, Installer, Manifest, ONE_OFF, Workdir},
 };
 use serde_json::json;
 
@@ -22,6 +22,8 @@ use crate::{
 pub struct OneOff {
     pub command: Vec<OsString>,
     pub files: Vec<PathBuf>,
+    /// More files, by relative path.
+    pub contents: BTreeMap<String, String>,
     pub limits: SomeLimits,
     /// Requirements, each for PyPI or, after `npm:`, for npm.
     pub with: Vec<String>,
@@ -53,6 +55,7 @@ impl OneOff {
                 draft.add_content(&name, fs::read(folder.join(&name)).on("read", &folder)?);
             }
         }
+        self.contents.iter().try_for_each(|(name, text)| draft.add_text(name, text))?;
         self.files.iter().try_for_each(|file| draft.add_named(file))?;
         Package::store(home, draft, manifest)
     }
@@ -71,6 +74,11 @@ impl OneOff {
 }
 
 impl Package {
+    /// A command that brings no file.
+    pub fn is_bare_command(&self) -> bool {
+        self.manifest.workdir == Workdir::Files && self.tree.0.len() == 1
+    }
+
     /// The files of a one-off command that stand for its `--with`, and are not its data.
     pub fn declarations(&self) -> impl Iterator<Item = &'static str> {
         let named = self.manifest.dependencies.iter().filter(|_| &*self.manifest.name == ONE_OFF);

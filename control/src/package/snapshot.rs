@@ -11,7 +11,7 @@ use std::{
 
 use openchia_protocol::{
     Digest, Hasher,
-    evidence::Input,
+    evidence::{Blob, Input, Output},
     layout,
     manifest::distinct,
     text::Name,
@@ -75,6 +75,13 @@ pub fn require(home: &Home, digest: Digest) -> Result<()> {
     })
 }
 
+/// Reads a stored snapshot, and checks it.
+pub fn open(home: &Home, digest: Digest) -> Result<Tree> {
+    require(home, digest)?;
+    let tree = Tree::scan(&folder(home, digest)).on("read", folder(home, digest))?;
+    if tree.digest() == digest { Ok(tree) } else { Err(damaged(home, digest)) }
+}
+
 /// A snapshot that an archive carries, checked against its digest.
 pub fn carried(listings: &HashMap<Digest, Extent>, blobs: &Blobs, digest: Digest) -> Result<Option<Tree>> {
     let Some(listing) = listings.get(&digest) else { return Ok(None) };
@@ -86,11 +93,23 @@ pub fn carried(listings: &HashMap<Digest, Extent>, blobs: &Blobs, digest: Digest
 
 /// Brings a tree whose files are among the blobs into the store.
 pub fn restore(home: &Home, subject: &Path, tree: Tree, blobs: &Blobs) -> Result<Digest> {
-    let mut draft = Draft::new(home, &Config::default(), subject);
+    assemble(home, subject, tree, blobs, None)
+}
+
+/// Like [`restore`], where what is not among the blobs is at the same path in `base`.
+pub fn derive(home: &Home, base: Digest, tree: Tree, blobs: &Blobs) -> Result<Digest> {
+    assemble(home, "the workspace".as_ref(), tree, blobs, Some(&folder(home, base)))
+}
+
+fn assemble(home: &Home, subject: &Path, tree: Tree, blobs: &Blobs, base: Option<&Path>) -> Result<Digest> {
+    let (mut draft, empty) = (Draft::new(home, &Config::default(), subject), Digest::of([]));
     for (name, digest) in tree.files() {
         // An empty file has no blob.
-        let origin =
-            blobs.places.get(&digest).map_or(Origin::Content(Vec::new()), |extent| Origin::Blob(extent.clone()));
+        let origin = match (blobs.places.get(&digest), base) {
+            (Some(extent), _) => Origin::Blob(extent.clone()),
+            (None, Some(base)) if digest != empty => Origin::Stored(base.join(name)),
+            (None, _) => Origin::Content(Vec::new()),
+        };
         draft.bytes += origin.bytes();
         draft.files.insert(name.into(), origin);
     }
@@ -120,6 +139,25 @@ pub fn inputs(home: &Home, config: &Config, named: &[(Name, PathBuf)]) -> Result
     named.iter().map(|(name, path)| input(home, config, name, path)).collect()
 }
 
+/// A folder input with a run's outputs.
+pub fn of_outputs(home: &Home, name: &Name, outputs: &[Output], blobs: &Blobs) -> Result<Input> {
+    let mut tree = Tree::default();
+    for Output { path, executable, content } in outputs {
+        blobs.require(*content)?;
+        let added = tree.add_with_folders(path.into(), Node::File { digest: content.digest, executable: *executable });
+        added.ok_or_else(|| Error::input(format_args!("two outputs of `{name}` are at {path}")))?;
+    }
+    let bytes = outputs.iter().map(|output| output.content.bytes).sum();
+    Ok(Input { name: name.clone(), snapshot: restore(home, Path::new(&**name), tree, blobs)?, file: None, bytes })
+}
+
+/// A file input with these bytes.
+pub fn of_content(home: &Home, name: &Name, content: Vec<u8>) -> Result<Input> {
+    let (mut draft, blob) = (Draft::new(home, &Config::default(), Path::new(&**name)), Blob::of(&content));
+    draft.add_content(layout::SINGLE_FILE, content);
+    Ok(Input { name: name.clone(), snapshot: draft.store()?.digest, file: Some(blob.digest), bytes: blob.bytes })
+}
+
 fn input(home: &Home, config: &Config, name: &Name, path: &Path) -> Result<Input> {
     let metadata = fs::metadata(path).on(&format!("read the input `{name}` at"), path)?;
     let mut draft = Draft::new(home, config, path);
@@ -140,6 +178,8 @@ enum Origin {
     Disk(PathBuf, Box<Metadata>),
     Content(Vec<u8>),
     Blob(Extent),
+    /// A file of another snapshot, which the two then share.
+    Stored(PathBuf),
 }
 
 impl Origin {
@@ -148,6 +188,7 @@ impl Origin {
             Self::Disk(_, metadata) => metadata.len(),
             Self::Content(content) => content.len() as u64,
             Self::Blob(extent) => extent.bytes,
+            Self::Stored(_) => 0,
         }
     }
 }
@@ -210,12 +251,53 @@ impl<'a> Draft<'a> {
         }
     }
 
+    /// Like [`Draft::add_content`], for a name that has yet to be checked.
+    pub fn add_text(&mut self, name: &str, text: &str) -> Result<()> {
+        let path = Path::new(name);
+        let is_plain = name.len() <= 1024
+            && name
+                .split('/')
+                .all(|part| !["", ".", ".."].contains(&part) && part.len() <= 255 && !part.contains('\0'));
+        let is_taken = path.ancestors().any(|above| self.files.contains_key(above))
+            || self.files.range(path.to_owned()..).next().is_some_and(|(next, _)| next.starts_with(path));
+        if !is_plain || is_taken {
+            return Err(Error::input(format_args!("a file cannot be named {name:?}"))
+                .next("give it a relative path that no other file has"));
+        }
+        self.add_content(name, text.into());
+        Ok(())
+    }
+
     pub fn add_content(&mut self, name: &str, content: Vec<u8>) {
         self.tree.0.remove(Path::new(name));
         self.files.insert(name.into(), Origin::Content(content));
     }
 
-    fn add_folder(&mut self, source: &Path, under: &Path, as_package: bool) -> Result<()> {
+    /// The files and links among these paths. One that is missing, or lies beyond a link, is passed over.
+    pub fn add_listed<'p>(&mut self, root: &Path, names: impl Iterator<Item = &'p Path>) -> Result<()> {
+        let mut real_folders = HashMap::new();
+        for name in names {
+            let (path, parent) = (root.join(name), name.parent().unwrap_or(name));
+            let is_real = *real_folders.entry(parent).or_insert_with(|| {
+                fs::canonicalize(root.join(parent)).ok() == fs::canonicalize(root).ok().map(|root| root.join(parent))
+            });
+            if let Some(metadata) = fs::symlink_metadata(&path)
+                .ok()
+                .filter(|found| is_real && !found.is_dir() && !self.files.contains_key(name))
+            {
+                self.add(name.into(), path, metadata)?;
+            }
+        }
+        // A checkout may well have such a link, and it would lead nowhere in a sandbox.
+        let links = self.tree.0.keys().filter(|name| walk::resolve_link(&self.tree, name).is_none());
+        for name in links.cloned().collect::<Vec<_>>() {
+            crate::terminal::note(format!("left out {}, a link that leaves the folder", name.display()));
+            self.tree.0.remove(&name);
+        }
+        Ok(())
+    }
+
+    pub fn add_folder(&mut self, source: &Path, under: &Path, as_package: bool) -> Result<()> {
         let source = fs::canonicalize(source).on("read", source)?;
         let store = fs::canonicalize(&self.home.data).ok();
         for entry in walk::walk(&source, as_package, store.as_deref()) {
@@ -280,7 +362,7 @@ impl<'a> Draft<'a> {
         let (mut meter, mut done) = (Meter::new(format!("reading {}", self.subject.display())), 0);
         for (name, origin) in &self.files {
             let node = match origin {
-                Origin::Blob(_) => continue,
+                Origin::Blob(_) | Origin::Stored(_) => continue,
                 Origin::Content(content) => Node::File { digest: Digest::of(content), executable: false },
                 Origin::Disk(path, metadata) => {
                     meter.show(done, self.bytes);
@@ -337,6 +419,10 @@ impl<'a> Draft<'a> {
                 Node::File { digest, executable } => (digest, executable),
             };
             let mut from: Box<dyn Read> = match &self.files[name] {
+                Origin::Stored(path) => {
+                    fs::hard_link(path, &copy).on("write", &copy)?;
+                    continue;
+                }
                 Origin::Blob(extent) => Box::new(extent.open()?),
                 Origin::Content(content) => Box::new(&content[..]),
                 Origin::Disk(path, _) => Box::new(

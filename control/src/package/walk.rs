@@ -10,7 +10,7 @@ use crate::{Error, Result};
 const MAX_LINK_HOPS: usize = 40;
 
 /// `.env`, `.env.local` and the like.
-fn is_private(name: &std::ffi::OsStr) -> bool {
+pub fn is_private(name: &std::ffi::OsStr) -> bool {
     let name = name.to_string_lossy().to_lowercase();
     name == ".git" || name == ".env" || name.starts_with(".env.")
 }
@@ -35,7 +35,7 @@ pub fn walk(root: &Path, as_package: bool, store: Option<&Path>) -> ignore::Walk
 pub fn check_links(tree: &Tree, shown_root: &Path) -> Result<()> {
     for (path, node) in &tree.0 {
         if let Node::Link { target } = node
-            && !stays_inside(tree, path)
+            && resolve_link(tree, path).is_none()
         {
             let (path, target) = (shown_root.join(path), target.display());
             return Err(Error::input(format_args!(
@@ -48,7 +48,8 @@ pub fn check_links(tree: &Tree, shown_root: &Path) -> Result<()> {
     Ok(())
 }
 
-fn stays_inside(tree: &Tree, link: &Path) -> bool {
+/// Where it leads. `None` if that is outside the tree, or it loops.
+pub fn resolve_link(tree: &Tree, link: &Path) -> Option<std::path::PathBuf> {
     let (mut here, mut hops) = (std::path::PathBuf::new(), 0);
     let mut ahead: Vec<_> = link.components().rev().collect();
     while let Some(component) = ahead.pop() {
@@ -56,15 +57,15 @@ fn stays_inside(tree: &Tree, link: &Path) -> bool {
             Component::CurDir => {}
             Component::ParentDir if here.pop() => {}
             Component::Normal(name) => match tree.0.get(&here.join(name)) {
-                Some(Node::Link { .. }) if hops == MAX_LINK_HOPS => return false,
+                Some(Node::Link { .. }) if hops == MAX_LINK_HOPS => return None,
                 Some(Node::Link { target }) => {
                     hops += 1;
                     ahead.extend(target.components().rev());
                 }
                 _ => here.push(name),
             },
-            _ => return false,
+            _ => return None,
         }
     }
-    true
+    Some(here)
 }

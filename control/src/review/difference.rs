@@ -65,11 +65,19 @@ pub fn of_results(old: &Summary, new: &Summary) -> Vec<String> {
         summary.outputs.iter().map(|output| (output.path.as_str(), (output.content, output.executable))).collect()
     }
     let code = |summary: &Summary| summary.ended.as_ref().map(|(_, ending)| ending.exit_code);
+    let tree = |summary: &Summary| {
+        summary
+            .episodes
+            .iter()
+            .map(|it| (it.sandbox.clone(), (it.units, it.end, it.results.clone())))
+            .collect::<BTreeMap<_, _>>()
+    };
     let stdout = |summary: &Summary| summary.logs.get(&LogStream::Stdout).copied();
     let pairs = [
         ("the exit code", code(old) == code(new)),
         ("stdout", stdout(old) == stdout(new)),
         ("the result", old.result == new.result),
+        ("the tree of Episodes", tree(old) == tree(new)),
     ];
     unequal(pairs).chain(of_maps("output", outputs(old), outputs(new))).collect()
 }

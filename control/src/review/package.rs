@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use openchia_broker::check_authority;
 use openchia_protocol::{
     Digest,
     dependencies::{Component, Layer},
+    episode::{Episode, depth},
     evidence::Approval,
     limits::Limits,
     manifest::{Check, Slot, Workdir},
@@ -22,7 +22,7 @@ use crate::{
     config::Config,
     home::Home,
     launch::choice::Site,
-    package::{ImageLock, Package, approval_reasons, receipt},
+    package::{ImageLock, Package, approval_reasons, excesses, receipt, unreadiness},
     runtime::{HostRuntime, pin},
 };
 
@@ -40,6 +40,7 @@ pub struct PackageView {
     pub limits: Limits,
     pub egress_allowlist: Vec<Rule>,
     pub models: BTreeMap<Name, Slot>,
+    pub episodes: Vec<EpisodeView>,
     pub dependencies: Vec<Component>,
     pub layers: Vec<Layer>,
     pub findings: Vec<Finding>,
@@ -56,6 +57,15 @@ pub struct PackageView {
     pub problems: Vec<String>,
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct EpisodeView {
+    pub identity: Digest,
+    pub depth: usize,
+    pub settled_limits: Limits,
+    #[serde(flatten)]
+    pub episode: Episode,
+}
+
 impl PackageView {
     pub async fn of(home: &Home, config: &Config, site: &Site, package: &Package) -> Result<Self> {
         let (manifest, standing) = (package.manifest.clone(), Standing::of(home, config, package.id)?);
@@ -69,6 +79,18 @@ impl PackageView {
             limits: manifest.limits.settle(&config.host.limits),
             needs_approval: approval_reasons(&manifest, config),
             problems: problems(home, config, site, package, &receipt.layers),
+            episodes: manifest
+                .parts()
+                .filter_map(|part| {
+                    let (episode, limits) = (part.episode?.clone(), part.limits.settle(&config.host.limits));
+                    Some(EpisodeView {
+                        identity: episode.identity(),
+                        depth: depth(&manifest.episodes, &episode),
+                        settled_limits: limits,
+                        episode,
+                    })
+                })
+                .collect(),
             objections: standing.shortfall().into_iter().chain(refusal).collect(),
             approval: standing.valid.first().filter(|_| standing.is_met()).cloned(),
             approvals: standing.valid,
@@ -90,9 +112,8 @@ impl PackageView {
 
 fn problems(home: &Home, config: &Config, site: &Site, package: &Package, layers: &[Layer]) -> Vec<String> {
     let manifest = &package.manifest;
-    let mut found: Vec<_> =
-        check_authority(&config.broker, &manifest.authority(), None).iter().map(ToString::to_string).collect();
-    let above = manifest.limits.above(&config.host.limits).into_iter();
+    let mut found: Vec<_> = unreadiness(manifest, config, None).iter().map(ToString::to_string).collect();
+    let above = excesses(manifest, &config.host.limits).into_iter();
     found
         .extend(above.map(|excess| {
             format!("`{}: {}` is above the operator's {}", excess.ceiling, excess.asked, excess.allowed)

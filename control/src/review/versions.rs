@@ -10,12 +10,14 @@ use std::{
 
 use openchia_protocol::{
     Digest,
+    episode::HandoffType,
     limits::{Ceiling, SomeLimits},
-    manifest::{Authority, Slot},
+    manifest::{Authority, Part, Slot},
     rule::{Method, Rule},
     tree::Node,
 };
 use serde::Serialize;
+use serde_json::json;
 use similar::TextDiff;
 
 use super::difference::MAX_BYTES;
@@ -90,6 +92,41 @@ impl Changes {
         }
     }
 
+    fn part(&mut self, place: &str, old: Option<&Part<'_>>, new: Option<&Part<'_>>) {
+        let nothing = Authority::default();
+        self.authority(place, old.map_or(&nothing, |old| &old.authority), new.map_or(&nothing, |new| &new.authority));
+        self.limits(
+            place,
+            &old.map(|old| old.limits).unwrap_or_default(),
+            &new.map(|new| new.limits).unwrap_or_default(),
+        );
+        let at = |key| format!("{place}{key}");
+        match (old.and_then(|old| old.episode), new.and_then(|new| new.episode)) {
+            (None, None) => {}
+            (None, Some(new)) => self.say(true, format_args!("{place}new below {}", joined(&new.parent))),
+            (Some(_), None) => self.say(false, format_args!("{place}gone")),
+            (Some(old), Some(new)) => {
+                self.field(at("parent"), joined(&old.parent), joined(&new.parent), true);
+                self.amount(at("max_units"), old.max_units, new.max_units);
+                self.amount(at("max_parallel"), old.parallel(), new.parallel());
+                self.amount(at("grace"), old.grace, new.grace);
+                self.amount(at("workspace"), old.workspace, new.workspace);
+                let (was, now) = (old.method(), new.method());
+                self.field(at("columns"), joined(&was.columns), joined(&now.columns), true);
+                self.field(at("rarefaction"), json!(was.rarefaction), json!(now.rarefaction), true);
+                self.field(at("continuation"), json!(was.continuation), json!(now.continuation), true);
+                self.field(at("receives"), describe_handoff(&old.receives), describe_handoff(&new.receives), true);
+                self.field(at("returns"), describe_handoff(&old.returns), describe_handoff(&new.returns), true);
+                self.field(
+                    at("goal"),
+                    json!([old.goal, old.unit, old.result]),
+                    json!([new.goal, new.unit, new.result]),
+                    false,
+                );
+            }
+        }
+    }
+
     fn authority(&mut self, place: &str, old: &Authority, new: &Authority) {
         let [old_rules, new_rules] =
             [old, new].map(|it| it.rules.iter().map(|rule| (&rule.name, rule)).collect::<BTreeMap<_, _>>());
@@ -157,6 +194,13 @@ pub fn describe_rule(rule: &Rule) -> String {
     )
 }
 
+pub fn describe_handoff(handoff: &HandoffType) -> String {
+    let HandoffType { artifacts, measurements, states, flags, columns } = handoff;
+    let kinds = [("artifact", artifacts), ("measurement", measurements), ("flag", flags), ("ids of", columns)];
+    let plain = kinds.into_iter().flat_map(|(kind, names)| names.iter().map(move |name| format!("{kind} {name}")));
+    joined(plain.chain(states.iter().map(|(name, tokens)| format!("state {name} ({})", joined(tokens)))))
+}
+
 pub fn describe_slot(slot: &Slot) -> String {
     let money = slot.max_usd.map_or("no dollar cap".into(), |most| format!("${most}"));
     format!("{} calls, {} tokens, {money}", slot.max_calls, slot.max_tokens)
@@ -165,8 +209,11 @@ pub fn describe_slot(slot: &Slot) -> String {
 /// When in doubt, a change widens.
 pub fn of_authority(old_package: &Package, new_package: &Package) -> Vec<Change> {
     let (old, new, mut changes) = (&old_package.manifest, &new_package.manifest, Changes::default());
-    changes.authority("", &old.authority(), &new.authority());
-    changes.limits("", &old.limits, &new.limits);
+    let [old_parts, new_parts] =
+        [old, new].map(|it| it.parts().map(|part| (part.episode.map(|it| &it.local_id), part)).collect());
+    for (id, old, new) in paired(&old_parts, &new_parts) {
+        changes.part(&id.map(|id| format!("Episode {id}, ")).unwrap_or_default(), old, new);
+    }
     let image =
         |package: &Package| joined(package.image.iter().map(|image| format!("{} {}", image.reference, image.digest)));
     changes.field("image", image(old_package), image(new_package), true);

@@ -3,16 +3,17 @@
 use std::{ffi::OsString, io::Read, os::unix::ffi::OsStringExt, sync::Arc};
 
 use ed25519_dalek::VerifyingKey;
+use openchia_broker::Purse;
 use openchia_protocol::{
     Digest,
-    evidence::{Carried, Kind, LogStream, Predecessor, Runtime, Started, Status, Summary},
+    evidence::{LogStream, Predecessor, Runtime, Started, Status, Summary},
     units::Usd,
 };
 use serde::Serialize;
 
 use super::{
     Request,
-    recording::{Divergence, Mode, Recording},
+    recording::{Divergence, Mode, Past, Record},
 };
 use crate::{
     Error, Result,
@@ -22,6 +23,7 @@ use crate::{
     package::{Admitted, Package, admit_for_replay, snapshot},
     review::{Reviewed, difference},
     store::{StoredRun, blobs::Blobs, key, verify::Evidence},
+    workspace::Origin,
 };
 
 /// Verified evidence, ready to be run again.
@@ -33,7 +35,7 @@ pub struct Earlier {
 
 pub struct Again {
     pub predecessor: Predecessor,
-    pub recording: Arc<Recording>,
+    pub record: Arc<Record>,
 }
 
 /// How a replay compares with its record.
@@ -56,7 +58,13 @@ impl Earlier {
         let seal = Digest::of_reader(evidence.seal.as_ref().expect("a bundle has one").open()?)?;
         let run = Reviewed::of(evidence, &[])?;
         // Or it could name any snapshot in this store as its input.
-        if run.started().inputs.iter().any(|input| !run.evidence.snapshots.contains_key(&input.snapshot)) {
+        let mut named = run
+            .started()
+            .inputs
+            .iter()
+            .map(|input| input.snapshot)
+            .chain(run.started().workspace.iter().map(|it| it.snapshot));
+        if named.any(|digest| !run.evidence.snapshots.contains_key(&digest)) {
             return Err(Error::input("the check's bundle lacks its inputs").next("export it with --with-content"));
         }
         Self::restore(home, run, seal)
@@ -114,19 +122,15 @@ impl Earlier {
 
     /// Gives another request this run's inputs, and its record for answers.
     pub fn answer(&self, home: &Home, request: &mut Request) -> Result<()> {
-        let recording =
-            Recording::new(Mode::Replay, vec![(self.run.exchanges.0.values().cloned().collect(), self.blobs.clone())])?;
-        self.follow(
-            home,
-            request,
-            Predecessor::Replayed { run: self.started().run.clone(), seal: self.seal },
-            recording,
-        )
+        let record = Record::new(Mode::Replay, vec![self.past()])?;
+        self.follow(home, request, Predecessor::Replayed { run: self.started().run.clone(), seal: self.seal }, record)
     }
 
-    fn follow(&self, home: &Home, request: &mut Request, predecessor: Predecessor, recording: Recording) -> Result<()> {
+    fn follow(&self, home: &Home, request: &mut Request, predecessor: Predecessor, record: Record) -> Result<()> {
         request.inputs.clone_from(&self.started().inputs);
-        request.again = Some(Again { predecessor, recording: recording.into() });
+        request.workspace =
+            self.started().workspace.as_ref().map(|it| Origin::recorded(home, it, &self.blobs)).transpose()?;
+        request.again = Some(Again { predecessor, record: record.into() });
         request.inputs.iter().try_for_each(|input| snapshot::require(home, input.snapshot))
     }
 
@@ -149,32 +153,24 @@ impl Earlier {
             ))
             .next("`openchia replay` runs it again from its record"));
         }
-        let mut runs = vec![(self.run.exchanges.0.values().cloned().collect(), self.blobs.clone())];
-        let mut link = started.predecessor.clone();
-        while let Some(Predecessor::Resumed { run, .. }) = link {
-            let older = Self::open(home, Evidence::of_run(&StoredRun::find(home, &run)?)?, trusted)?;
-            link = older.started().predecessor.clone();
-            runs.insert(0, (older.run.exchanges.0.into_values().collect(), older.blobs));
+        let mut line: Vec<Self> = Vec::new();
+        while let Some(Predecessor::Resumed { run, .. }) = &line.last().unwrap_or(self).started().predecessor {
+            line.push(Self::open(home, Evidence::of_run(&StoredRun::find(home, run)?)?, trusted)?);
         }
-        let predecessor = Predecessor::Resumed { run: started.run.clone(), seal: self.seal, carried: self.carried() };
-        let mut request = Request { budget: self.budget(), ..self.request(home, config, admitted, site).await? };
-        self.follow(home, &mut request, predecessor, Recording::new(Mode::Resume { resend }, runs)?).map(|()| request)
+        let record = Record::new(Mode::Resume { resend }, line.iter().rev().chain([self]).map(Self::past).collect())?;
+        let (carried, purse) = (summary.carried(), Purse::new(self.budget()));
+        purse.charge(&carried.total());
+        let predecessor = Predecessor::Resumed { run: started.run.clone(), seal: self.seal, carried };
+        let mut request = Request { purse, ..self.request(home, config, admitted, site).await? };
+        self.follow(home, &mut request, predecessor, record).map(|()| request)
     }
 
-    /// All that this run and those before it have used. A call that was never answered counts at its reservation.
-    fn carried(&self) -> Carried {
-        let mut carried = self.started().carried().cloned().unwrap_or_default();
-        let left_the_host =
-            self.run.exchanges.0.values().filter(|exchange| exchange.kind == Kind::Http && exchange.allowed);
-        left_the_host
-            .filter_map(|exchange| exchange.rule.clone())
-            .for_each(|rule| *carried.requests.entry(rule).or_default() += 1);
-        self.run
-            .summary
-            .models
-            .iter()
-            .for_each(|(slot, spend)| carried.spend.entry(slot.clone()).or_default().absorb(spend));
-        carried
+    fn past(&self) -> Past<'_> {
+        Past {
+            summary: &self.run.summary,
+            exchanges: self.run.exchanges.0.values().cloned().collect(),
+            blobs: self.blobs.clone(),
+        }
     }
 
     async fn request(&self, home: &Home, config: &Config, admitted: Admitted, mut site: Site) -> Result<Request> {
@@ -198,9 +194,9 @@ impl Earlier {
         Ok(Request { command, ..request })
     }
 
-    pub fn compare(&self, recording: &Recording, replay: &Summary) -> Comparison {
+    pub fn compare(&self, record: &Record, replay: &Summary) -> Comparison {
         Comparison {
-            divergence: recording.divergence(),
+            divergence: record.divergence(replay),
             differences: difference::of_results(&self.run.summary, replay),
         }
     }

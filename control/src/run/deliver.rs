@@ -43,7 +43,7 @@ pub fn deliver(run: &str, outputs: &[Output], blobs: &Blobs, folder: &Path) -> R
 fn write(output: &Output, blobs: &Blobs, folder: &Path) -> Result<()> {
     let (name, path) = (Path::new(&output.path), folder.join(&output.path));
     // A link that is already there would carry the program's file out of the folder.
-    if !is_safe_name(&output.path)
+    if !name.iter().all(|part| is_safe_name(&part.to_string_lossy()))
         || name.ancestors().skip(1).any(|above| above != Path::new("") && folder.join(above).is_symlink())
     {
         return Err(Error::input(format_args!("{} would be written outside {}", output.path, folder.display())));

@@ -10,7 +10,7 @@ use openchia_protocol::{
 };
 use tokio::{sync::watch, time::timeout};
 
-use super::session::{self, invalid};
+use super::endings::{self, invalid};
 use crate::{
     Error, Fault,
     launch::{
@@ -84,7 +84,7 @@ async fn unless_stopped<T>(
 ) -> Result<T, Failure> {
     tokio::select! {
         biased;
-        Ok(()) = stops.changed() => Err(Failure::Ended(session::cancelled())),
+        Ok(()) = stops.changed() => Err(Failure::Ended(endings::cancelled())),
         done = work => done,
     }
 }
@@ -132,7 +132,7 @@ async fn hear(started: &mut Started, patience: Duration, limits: &Limits) -> Res
         Ok(Event::Opened(..)) => Err(Failure::Ended(invalid(Violation::OutOfTurn("open")))),
         Err(Broken::Violation(violation)) => Err(Failure::Ended(invalid(violation))),
         Err(Broken::Closed | Broken::Io(_)) => Err(match started.sandbox.cause_of_death().await {
-            Death::Ceiling(exceeded) => Failure::Ended(session::at_ceiling(exceeded, limits, None)),
+            Death::Ceiling(exceeded) => Failure::Ended(endings::at_ceiling(exceeded, limits, None)),
             Death::Other(cause) => Error::machine(format_args!("the worker ended before it was ready: {cause}")).into(),
         }),
     }

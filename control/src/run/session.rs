@@ -9,8 +9,7 @@ use std::{
 use openchia_broker::{Broker, Fatal, Host};
 use openchia_protocol::{
     evidence::{self, Ending, Launched, LogStream, Status},
-    limits::{Ceiling, Limits},
-    units::Size,
+    limits::Limits,
     wire::*,
 };
 use tokio::{task::JoinSet, time::interval_at};
@@ -18,11 +17,13 @@ use tokio::{task::JoinSet, time::interval_at};
 use super::{
     Console,
     context::Context,
+    endings::{at_ceiling, cancelled, cannot_write, invalid},
+    episode::{self, Live},
     streams::{OutputNames, Streams},
 };
 use crate::{
     launch::{Death, Sandbox},
-    store::live::Marker,
+    workspace::Collector,
 };
 
 /// How often the journal is synced, and the clocks and the stop request are looked at.
@@ -36,46 +37,11 @@ const TIME_SLACK: Duration = Duration::from_secs(1);
 /// A run shorter than this never pays for loading the trusted roots.
 const WARM_UP_DELAY: Duration = Duration::from_millis(8);
 
-pub fn invalid(violation: Violation) -> Ending {
-    Ending::because(Status::Invalid, format!("the worker broke the protocol: {violation}"))
-}
-
-pub fn cancelled() -> Ending {
-    Ending::because(Status::Cancelled, "it was asked to stop")
-}
-
-pub fn cannot_write(error: io::Error) -> Ending {
-    Ending::because(Status::Interrupted, Fatal::Journal(error).to_string())
-}
-
-pub fn passed(ceiling: Ceiling, limits: &Limits, detail: &str) -> Ending {
-    let limit = limits.describe(ceiling);
-    Ending::at_ceiling(
-        ceiling,
-        format!(
-            "it passed its {ceiling} limit of {limit}{detail}: raise `limits.{ceiling}` in openchia.yaml, or pass `--limit {ceiling}=...` to exec"
-        ),
-    )
-}
-
-pub fn at_ceiling(exceeded: Exceeded, limits: &Limits, usage: Option<Usage>) -> Ending {
-    match exceeded {
-        Exceeded::Memory => {
-            let files = usage.map(|usage| {
-                format!(", of which {} was files in scratch", Size(usage.peak_scratch_bytes).approximate())
-            });
-            passed(Ceiling::Memory, limits, &files.unwrap_or_default())
-        }
-        Exceeded::Processes => passed(Ceiling::Processes, limits, ", threads included"),
-        Exceeded::Scratch => passed(Ceiling::Scratch, limits, ""),
-        Exceeded::Time => passed(Ceiling::Time, limits, ""),
-    }
-}
-
-struct Session<'a> {
-    context: &'a Arc<Context>,
-    broker: &'a Arc<Broker>,
-    marker: &'a Marker,
+struct Session {
+    context: Arc<Context>,
+    broker: Arc<Broker>,
+    episode: Option<Arc<Live>>,
+    changes: Option<Arc<Collector>>,
     limits: Limits,
     streams: Arc<Streams>,
     console: Console,
@@ -95,10 +61,12 @@ enum Parting {
     CutOff(Ending),
 }
 
-pub struct Attendance<'a> {
-    pub context: &'a Arc<Context>,
-    pub broker: &'a Arc<Broker>,
-    pub marker: &'a Marker,
+pub struct Attendance {
+    pub context: Arc<Context>,
+    pub broker: Arc<Broker>,
+    pub episode: Option<Arc<Live>>,
+    /// Where the sandbox's changes to the workspace count.
+    pub changes: Option<Arc<Collector>>,
     pub console: Console,
 }
 
@@ -107,9 +75,9 @@ pub async fn attend(
     sandbox: &mut dyn Sandbox,
     record: Launched,
     is_remote: bool,
-    attendance: Attendance<'_>,
+    attendance: Attendance,
 ) -> Ending {
-    let Attendance { context, broker, marker, console } = attendance;
+    let Attendance { context, broker, episode, changes, console } = attendance;
     let (limits, has_authority) = (record.limits, !record.authority.is_empty());
     if let Err(error) = context.record(evidence::Event::Launched(record.into())) {
         return cannot_write(error);
@@ -126,7 +94,8 @@ pub async fn attend(
     let mut session = Session {
         context,
         broker,
-        marker,
+        episode,
+        changes,
         limits,
         streams,
         console,
@@ -149,7 +118,7 @@ pub async fn attend(
     session.conclude(parting, sandbox).await
 }
 
-impl Session<'_> {
+impl Session {
     async fn converse(&mut self, link: &mut Link, is_remote: bool) -> Parting {
         let began = Instant::now();
         let (mut heard, mut spoke) = (began, began);
@@ -193,25 +162,32 @@ impl Session<'_> {
     }
 
     fn tick(&mut self, link: &Link, began: Instant) {
-        if self.asked_at.is_none() && self.marker.is_asked_to_stop() {
+        if self.asked_at.is_none() && is_asked_to_stop(&self.context) {
             self.stop(link, cancelled(), false);
         }
         if self.asked_at.is_some_and(|at| at.elapsed() > GRACE) {
             self.stop(link, cancelled(), true);
         }
-        if began.elapsed() > self.limits.time.0 + TIME_SLACK {
+        if let Some(ending) = self.episode.as_ref().and_then(|episode| episode.overstay()) {
+            self.stop(link, ending, true);
+        }
+        if let Some(observer) = &mut self.console.observer {
+            self.context.stage.journal.with_summary(observer);
+        }
+        let paused = self.episode.as_ref().map(|episode| episode.paused_for()).unwrap_or_default();
+        if began.elapsed() > self.limits.time.0 + paused + TIME_SLACK {
             self.stop(link, at_ceiling(Exceeded::Time, &self.limits, None), true);
         }
-        if self.context.journal.needs_sync() {
+        if self.context.stage.journal.needs_sync() {
             let context = self.context.clone();
-            self.tasks.spawn(async move { context.journal.sync().await.map_err(cannot_write) });
+            self.tasks.spawn(async move { context.stage.journal.sync().await.map_err(cannot_write) });
         }
     }
 
     fn stop(&mut self, link: &Link, why: Ending, force: bool) {
         self.verdict.get_or_insert(why);
         // Whatever the program does with its last moments, no new request leaves.
-        self.context.withdraw();
+        self.withdraw(force);
         let since = if force { &mut self.killed_at } else { &mut self.asked_at };
         if since.is_none() {
             *since = Some(Instant::now());
@@ -220,6 +196,11 @@ impl Session<'_> {
         if force {
             self.streams.hurry();
         }
+    }
+
+    fn withdraw(&self, force: bool) {
+        self.context.withdraw("the run is ending");
+        self.episode.iter().for_each(|episode| episode.stop_children(force));
     }
 
     fn on_event(&mut self, link: &Link, event: Result<Event, Broken>) -> Option<Parting> {
@@ -266,6 +247,10 @@ impl Session<'_> {
             // The run is being killed, and the journal must not grow while it is.
             Opening::Request(_) if self.killed_at.is_some() => {}
             Opening::Request(head) => {
+                if let Some(episode) = self.episode.clone().filter(|_| episode::is_for_us(&head)) {
+                    self.tasks.spawn(episode::serve(episode, head, from, to));
+                    return Ok(());
+                }
                 let broker = self.broker.clone();
                 self.tasks.spawn(async move {
                     broker.serve(head, from, to).await.map_err(|fatal| match fatal {
@@ -277,6 +262,11 @@ impl Session<'_> {
             Opening::Output { path, executable } => {
                 self.names.claim(&path, &self.limits)?;
                 self.tasks.spawn(streams.output(path, executable, from, to));
+            }
+            Opening::Change(path, change) => {
+                let collector = self.changes.clone().ok_or_else(|| invalid(Violation::OutOfTurn("a change")))?;
+                self.names.count(&self.limits)?;
+                self.tasks.spawn(streams.change(collector, path, change, from, to));
             }
             Opening::Skipped { path } => {
                 self.names.count(&self.limits)?;
@@ -299,7 +289,7 @@ impl Session<'_> {
 
     /// Lets every task record its end, and weighs what the host saw against what the worker said.
     async fn conclude(mut self, parting: Parting, sandbox: &mut dyn Sandbox) -> Ending {
-        self.context.withdraw();
+        self.withdraw(true);
         if !matches!(parting, Parting::Finished(_)) {
             self.streams.hurry();
         }
@@ -312,13 +302,19 @@ impl Session<'_> {
                     None => break,
                 },
                 // Only a reader of stdout that has stalled keeps a task this long.
-                () = stop_request(&mut self.console, self.marker), if self.verdict.is_none() => {
+                () = stop_request(&mut self.console, &self.context), if self.verdict.is_none() => {
                     self.verdict = Some(cancelled());
                     self.streams.hurry();
                 }
             }
         }
         if let Parting::Finished(finish) = &parting {
+            // Half of the changes would be a patch that the program never made.
+            if let Some(collector) =
+                self.changes.take().filter(|_| self.names.is_within_limit() && self.streams.has_all_changes())
+            {
+                failures.extend(settle(&self.context, collector).await.err());
+            }
             failures.extend(self.context.record(evidence::Event::Exited(finish.usage)).err().map(cannot_write));
         }
         // An exchange that could not be recorded to its end allows no other status.
@@ -347,11 +343,30 @@ impl Session<'_> {
     }
 }
 
-async fn stop_request(console: &mut Console, marker: &Marker) {
+async fn settle(context: &Context, collector: Arc<Collector>) -> Result<(), Ending> {
+    // Only other Episodes need the changed workspace as a snapshot.
+    let (is_kept, blobs) = (!context.stage.manifest().episodes.is_empty(), context.stage.journal.blobs.clone());
+    let settled =
+        tokio::task::spawn_blocking(move || collector.settle(is_kept, &blobs)).await.expect("it does not panic");
+    let (changes, left_out) = settled.map_err(|error| {
+        Ending::because(Status::Failed, format!("its changes could not be made into a patch: {}", error.in_full()))
+    })?;
+    let skipped = left_out
+        .iter()
+        .map(|path| evidence::Event::Skipped { path: path.to_string_lossy().chars().take(256).collect() });
+    skipped.chain([evidence::Event::Changes(changes)]).try_for_each(|event| context.record(event)).map_err(cannot_write)
+}
+
+/// Children hear it from their parents.
+fn is_asked_to_stop(context: &Context) -> bool {
+    context.is_first() && context.stage.marker.is_asked_to_stop()
+}
+
+async fn stop_request(console: &mut Console, context: &Context) {
     loop {
         tokio::select! {
             Ok(()) = console.stops.changed() => return,
-            () = tokio::time::sleep(TICK) => if marker.is_asked_to_stop() { return },
+            () = tokio::time::sleep(TICK) => if is_asked_to_stop(context) { return },
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    ffi::OsString,
     io::{Read, Write},
     path::{Path, PathBuf},
     sync::{
@@ -14,15 +15,21 @@ use std::{
 use bytes::Bytes;
 use openchia_broker::{Host, Sink};
 use openchia_protocol::{
-    evidence::{Ending, Event, LogStream, Output, Status},
+    evidence::{Blob, Ending, Event, LogStream, Output, Status},
     limits::{Ceiling, Limits},
-    wire::{Incoming, MAX_OUTPUT_FILES, MAX_OUTPUT_PATH_BYTES, Outgoing, Violation},
+    tree::Node,
+    wire::{Change, Incoming, MAX_OUTPUT_FILES, MAX_OUTPUT_PATH_BYTES, Outgoing, Violation},
 };
 use tokio::sync::{mpsc, watch};
 
 use super::{
     context::Context,
-    session::{cannot_write, invalid, passed},
+    endings::{cannot_write, invalid, passed},
+};
+
+use crate::{
+    store::{blobs::BlobSink, logs},
+    workspace::Collector,
 };
 
 /// How long a run that is being killed waits for a reader of its output.
@@ -32,12 +39,20 @@ pub struct Streams {
     context: Arc<Context>,
     limits: Limits,
     written: AtomicU64,
+    /// Changes to the workspace that have begun to arrive, and are not whole.
+    open_changes: AtomicU64,
     hurried: watch::Sender<bool>,
 }
 
 impl Streams {
     pub fn new(context: Arc<Context>, limits: Limits) -> Arc<Self> {
-        Arc::new(Self { context, limits, written: 0.into(), hurried: watch::Sender::new(false) })
+        Arc::new(Self {
+            context,
+            limits,
+            written: 0.into(),
+            open_changes: 0.into(),
+            hurried: watch::Sender::new(false),
+        })
     }
 
     /// From now on a stalled reader is left behind. The evidence still gets everything.
@@ -68,7 +83,8 @@ impl Streams {
         mut from: Incoming,
         reader: Box<dyn Write + Send>,
     ) -> Result<(), Ending> {
-        let mut sink = Box::new(self.context.journal.blobs.named_sink(stream.as_str()));
+        let mut sink =
+            Box::new(self.context.stage.journal.blobs.named_sink(&logs::file_name(stream, &self.context.sandbox)));
         let mut reader = Some(reader);
         let copy = async {
             while let Some(mut bytes) =
@@ -121,7 +137,8 @@ impl Streams {
                 }
             }
         });
-        let (mut sink, mut total) = (Box::new(self.context.journal.blobs.named_sink(LogStream::Stdin.as_str())), 0);
+        let (mut sink, mut total) =
+            (Box::new(self.context.stage.journal.blobs.named_sink(LogStream::Stdin.as_str())), 0);
         let copy = async {
             loop {
                 let piece = tokio::select! {
@@ -149,18 +166,51 @@ impl Streams {
         self: Arc<Self>,
         path: String,
         executable: bool,
-        mut from: Incoming,
+        from: Incoming,
         _open: Outgoing,
     ) -> Result<(), Ending> {
-        let mut sink = Box::new(self.context.journal.blobs.output_sink());
+        let content = self.receive(from, self.context.stage.journal.blobs.output_sink()).await?;
+        let path =
+            if self.context.is_first() { path } else { super::recording::outputs_of(&self.context.sandbox) + &path };
+        self.context.record(Event::Output(Output { path, executable, content })).map_err(cannot_write)
+    }
+
+    pub async fn change(
+        self: Arc<Self>,
+        to: Arc<Collector>,
+        path: OsString,
+        change: Change,
+        from: Incoming,
+        _open: Outgoing,
+    ) -> Result<(), Ending> {
+        self.open_changes.fetch_add(1, Ordering::Relaxed);
+        let digest = self.receive(from, to.sink()).await?.digest;
+        let (node, target) = match change {
+            Change::File { executable } => (Some(Node::File { digest, executable }), 0),
+            Change::Link { target } => (Some(Node::Link { target: target.clone().into() }), target.len()),
+            Change::Removed => (None, 0),
+        };
+        if !is_safe_name(&path.to_string_lossy()) || target > 2 * MAX_OUTPUT_PATH_BYTES {
+            return Err(invalid(Violation::OutputName(path.to_string_lossy().chars().take(100).collect())));
+        }
+        to.add(path.into(), node);
+        self.open_changes.fetch_sub(1, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// The worker gives up at the first file that the output ceiling has no room for.
+    pub fn has_all_changes(&self) -> bool {
+        self.open_changes.load(Ordering::Relaxed) == 0 && self.written.load(Ordering::Relaxed) <= self.limits.output.0
+    }
+
+    async fn receive(&self, mut from: Incoming, mut sink: BlobSink) -> Result<Blob, Ending> {
         while let Some(mut bytes) = from.next().await.map_err(|_| invalid(Violation::Incomplete("an output")))? {
             if !self.admit(&mut bytes) {
                 return Err(passed(Ceiling::Output, &self.limits, ""));
             }
             sink.write(&bytes).map_err(cannot_write)?;
         }
-        let content = sink.finish().map_err(cannot_write)?;
-        self.context.record(Event::Output(Output { path, executable, content })).map_err(cannot_write)
+        Box::new(sink).finish().map_err(cannot_write)
     }
 }
 
@@ -178,6 +228,10 @@ pub fn is_safe_name(name: &str) -> bool {
 }
 
 impl OutputNames {
+    pub fn is_within_limit(&self) -> bool {
+        self.count <= MAX_OUTPUT_FILES
+    }
+
     pub fn count(&mut self, limits: &Limits) -> Result<(), Ending> {
         self.count += 1;
         if self.count <= MAX_OUTPUT_FILES {

@@ -124,6 +124,16 @@ pub struct BlobSink {
     file: Option<File>,
 }
 
+impl BlobSink {
+    pub fn fill(mut self, mut content: impl Read) -> io::Result<Blob> {
+        let mut buffer = vec![0; 128 << 10];
+        while let length @ 1.. = content.read(&mut buffer)? {
+            self.write(&buffer[..length])?;
+        }
+        Box::new(self).finish()
+    }
+}
+
 impl Sink for BlobSink {
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.hasher.update(bytes);
@@ -259,6 +269,19 @@ impl Blobs {
         self.require(blob)?;
         let content = self.places.get(&blob.digest).map(Extent::open).transpose()?;
         Ok(Checked { content, hasher: Hasher::default(), expected: blob.digest })
+    }
+
+    /// From the start it is checked as it is read. From elsewhere it cannot be.
+    pub fn open_from(&self, blob: Blob, offset: u64) -> Result<Box<dyn Read + Send>> {
+        let Some(Extent { file, offset: start, bytes }) = self.places.get(&blob.digest).filter(|_| offset > 0).cloned()
+        else {
+            return Ok(Box::new(self.open(blob)?));
+        };
+        Ok(Box::new(Extent { file, offset: start + offset.min(bytes), bytes: bytes.saturating_sub(offset) }.open()?))
+    }
+
+    pub fn read_by_digest(&self, digest: Digest) -> Result<Vec<u8>> {
+        self.read(Blob { digest, bytes: u64::from(digest != Digest::of([])) })
     }
 
     pub fn read(&self, blob: Blob) -> Result<Vec<u8>> {

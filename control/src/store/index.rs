@@ -55,9 +55,10 @@ pub struct Filter {
     pub denied: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, schemars::JsonSchema)]
 pub struct RunRow {
     pub run: String,
+    #[schemars(with = "String")]
     pub started: Timestamp,
     pub name: String,
     pub package: String,

@@ -24,6 +24,8 @@ pub struct Journal {
     pub blobs: Arc<BlobWriter>,
     file: Arc<File>,
     state: Mutex<Written>,
+    /// Why the first record that was lost could not be written.
+    failure: std::sync::OnceLock<String>,
     /// How many bytes are on disk. Held during a sync, so that those who wait share the next one.
     synced: tokio::sync::Mutex<u64>,
 }
@@ -56,6 +58,7 @@ impl Journal {
             run,
             file,
             state: written.into(),
+            failure: Default::default(),
             synced: 0.into(),
         })
     }
@@ -64,10 +67,20 @@ impl Journal {
         let mut state = lock(&self.state);
         let (record, line) = state.chain.next(Timestamp::now(), sandbox, event);
         // Half a line would break the chain for the record that says why the run stopped.
-        (&*self.file).write_all(&line).inspect_err(|_| drop(self.file.set_len(state.bytes)))?;
+        (&*self.file)
+            .write_all(&line)
+            .inspect_err(|error| drop((self.file.set_len(state.bytes), self.failure.set(error.to_string()))))?;
         state.chain.advance(&line);
         state.add(record, &line);
         Ok(())
+    }
+
+    pub fn failure(&self) -> Option<io::Error> {
+        self.failure.get().cloned().map(io::Error::other)
+    }
+
+    pub fn with_summary<T>(&self, look: impl FnOnce(&Summary) -> T) -> T {
+        look(&lock(&self.state).summary)
     }
 
     /// Puts the run's folder, its files' names and what they hold so far on disk. Call it once, early.

@@ -175,6 +175,17 @@ pub fn last_run(home: &Home) -> Result<Option<String>> {
     }
 }
 
+pub fn has_started(home: &Home, run: &str) -> Result<bool> {
+    let mut found = super::StoredRun::at(home, run).journal_file().metadata().is_ok_and(|journal| journal.len() > 0);
+    if !found {
+        read(home, &mut Position::default(), |entry, _| {
+            found |= matches!(entry.event, Fact::Started { run: started, .. } if started == run);
+            Ok(())
+        })?;
+    }
+    Ok(found)
+}
+
 /// Where a reader has got to.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Position {

@@ -14,8 +14,9 @@ use nix::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::StoredRun;
 use crate::{
-    OnFile, Result,
+    Error, OnFile, Result,
     home::{Home, if_present, open_log},
     launch::Leftover,
 };
@@ -34,6 +35,11 @@ pub enum Note {
     /// Written before the thing is made.
     Leftover(Leftover),
     Stop,
+    /// Its owner has other runs too, so it is never killed for this one.
+    Shared,
+    /// It waits for `Next`, or with false has stopped waiting.
+    Paused(bool),
+    Next,
     /// Only leftovers remain to be dealt with.
     Sealed,
 }
@@ -94,13 +100,52 @@ impl Marker {
         self.notes().any(|note| matches!(note, Note::Stop))
     }
 
-    pub fn remove(self) -> Result<()> {
+    pub fn is_paused(&self) -> bool {
+        let last = self.notes().filter(|note| matches!(note, Note::Paused(_) | Note::Next)).last();
+        matches!(last, Some(Note::Paused(true)))
+    }
+
+    pub fn remove(&self) -> Result<()> {
         fs::remove_file(&self.path).on("remove", &self.path)
     }
 }
 
 pub fn is_live(home: &Home, run: &str) -> Result<bool> {
     Ok(matches!(Marker::probe(home, run)?, State::Live(_)))
+}
+
+/// Completes when the run's owner is gone.
+pub async fn wait(home: &Home, run: &str) -> Result<()> {
+    let mut pause = Duration::from_millis(1);
+    while is_live(home, run)? {
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_millis(50));
+    }
+    Ok(())
+}
+
+pub fn is_paused(home: &Home, run: &str) -> Result<bool> {
+    Ok(matches!(Marker::probe(home, run)?, State::Live(marker) if marker.is_paused()))
+}
+
+/// Lets a run that `--step` has paused go on to its next round. Completes when it has.
+pub async fn advance(home: &Home, run: &StoredRun) -> Result<()> {
+    let State::Live(marker) = Marker::probe(home, &run.id)? else {
+        return Err(Error::input(format_args!("run {} has ended", run.id))
+            .next("`openchia resume` goes on with one that did not finish"));
+    };
+    if !marker.is_paused() {
+        return Err(
+            Error::input(format_args!("run {} is not paused", run.id)).next("`openchia pending` lists those that are")
+        );
+    }
+    let rounds = || marker.notes().filter(|note| matches!(note, Note::Paused(false))).count();
+    let (before, deadline) = (rounds(), std::time::Instant::now() + OWNER_PATIENCE);
+    marker.note(&Note::Next)?;
+    while rounds() == before && is_live(home, &run.id)? && std::time::Instant::now() < deadline {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    Ok(())
 }
 
 /// Asks the run's owner to end it, and kills an owner that does not. False if it was not running.
@@ -113,6 +158,12 @@ pub async fn stop(home: &Home, run: &str) -> Result<bool> {
         if deadline.take_if(|deadline| *deadline < std::time::Instant::now()).is_some()
             && let Some(Note::Owner { pid, .. }) = marker.notes().next()
         {
+            if marker.notes().any(|note| matches!(note, Note::Shared)) {
+                return Err(Error::machine(format_args!(
+                    "run {run} has not ended, and its process, {pid}, has other runs too"
+                ))
+                .next("stop that process"));
+            }
             kill(Pid::from_raw(pid as i32), Signal::SIGKILL).map_err(io::Error::from)?;
         }
         tokio::time::sleep(Duration::from_millis(20)).await;

@@ -10,6 +10,7 @@ pub mod journal;
 pub mod key;
 pub mod ledger;
 pub mod live;
+pub mod logs;
 pub mod recovery;
 pub mod verify;
 
@@ -58,6 +59,11 @@ impl StoredRun {
 
     pub fn journal_file(&self) -> PathBuf {
         self.folder.join(seal::JOURNAL_FILE_NAME)
+    }
+
+    /// For what a live run needs and its evidence does not.
+    pub fn scratch(&self) -> PathBuf {
+        self.folder.join("partial-scratch")
     }
 
     pub fn seal_file(&self) -> PathBuf {

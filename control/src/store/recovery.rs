@@ -77,14 +77,21 @@ fn seal_remains(run: StoredRun, ledger: &Ledger) -> Result<()> {
     let has_ended = written.summary.ended.is_some();
     let journal = Journal::continue_from(run.clone(), written, true)?;
     if !has_ended {
-        for stream in LogStream::ALL.iter().copied() {
-            let log = run.folder.join(stream.as_str());
-            if let Some(file) = if_present(File::open(&log)).on("read", &log)? {
-                let content = Blob { bytes: file.metadata()?.len(), digest: Digest::of_reader(file)? };
-                journal.blobs.adopt(&log, content).and_then(|()| {
-                    journal.record(Some(MAIN_SANDBOX), Event::Log { stream, content, complete: false })
-                })?;
+        for name in names_in(&run.folder)? {
+            let (stream, sandbox) = name.split_once('.').unwrap_or((&name, MAIN_SANDBOX));
+            let (Ok(stream), log) = (stream.parse::<LogStream>(), run.folder.join(&name)) else { continue };
+            // An Episode's records end with its return, whatever it failed to close.
+            if journal
+                .with_summary(|summary| summary.episode(sandbox).is_some_and(|episode| episode.returned.is_some()))
+            {
+                continue;
             }
+            let file = File::open(&log).on("read", &log)?;
+            let content = Blob { bytes: file.metadata()?.len(), digest: Digest::of_reader(file)? };
+            journal
+                .blobs
+                .adopt(&log, content)
+                .and_then(|()| journal.record(Some(sandbox), Event::Log { stream, content, complete: false }))?;
         }
         let ending = Ending {
             recovered: true,
@@ -93,6 +100,7 @@ fn seal_remains(run: StoredRun, ledger: &Ledger) -> Result<()> {
         journal.record(None, Event::Ended(ending)).on("write", &path)?;
         note(format!("run {} was interrupted, and is now sealed", run.id));
     }
+    if_present(fs::remove_dir_all(run.scratch()))?;
     for name in names_in(&run.folder)?.iter().filter(|name| name.starts_with("partial-")) {
         fs::remove_file(run.folder.join(name))?;
     }

@@ -24,20 +24,27 @@ pub enum Misfit {
     Budget(Name),
     #[error("it goes past the run's budget")]
     RunBudget,
+    #[error("its estimate or its decision is not what the Episode's functions give")]
+    Decision,
+    #[error("it hands on what its type does not declare")]
+    Handoff,
 }
 
 #[derive(Default)]
 pub struct Audit {
     started: Option<Started>,
     allowed_hosts: Vec<Endpoint>,
-    sandboxes: BTreeMap<String, Sandbox>,
+    /// Each sandbox's place among the accounts. All starts of one Episode share one.
+    sandboxes: HashMap<String, Option<Name>>,
+    accounts: BTreeMap<Option<Name>, Account>,
+    episodes: super::audit_episodes::Episodes,
     open: HashMap<u64, Open>,
     last_exchange: u64,
     total: Spend,
     ended: Option<Ending>,
 }
 
-struct Sandbox {
+struct Account {
     authority: Authority,
     requests: BTreeMap<Name, u64>,
     spend: BTreeMap<Name, Spend>,
@@ -59,7 +66,9 @@ impl Audit {
     pub fn check(&mut self, record: &Record) -> Result<(), Misfit> {
         let Some(started) = &self.started else { return self.begin(&record.event) };
         match (&record.event, &record.sandbox) {
-            _ if self.ended.is_some() => return Err(Misfit::Order),
+            (_, name) if self.ended.is_some() || name.as_ref().is_some_and(|name| self.episodes.is_over(name)) => {
+                return Err(Misfit::Order);
+            }
             (Event::Reconfigured(config), None) => self.allowed_hosts.clone_from(&config.allowed_hosts),
             (Event::Ended(ending), None) if self.open.is_empty() || ending.status == Status::Interrupted => {
                 self.ended = Some(ending.clone());
@@ -69,9 +78,35 @@ impl Audit {
                 if (!approved || started.replay_of().is_some()) && !launched.authority.is_empty() {
                     return Err(Misfit::Unapproved);
                 }
-                let Carried { requests, spend } = started.carried().cloned().unwrap_or_default();
-                spend.values().for_each(|spend| self.total.absorb(spend));
-                self.sandboxes.insert(name.clone(), Sandbox { authority: launched.authority.clone(), requests, spend });
+                let episode = self.episodes.local_id(name).cloned();
+                let account = self.accounts.entry(episode.clone()).or_insert_with(|| {
+                    let Carried { requests, spend, .. } =
+                        started.carried().map(|it| it.of(episode.as_ref())).unwrap_or_default();
+                    Account { authority: launched.authority.clone(), requests, spend }
+                });
+                if account.authority != launched.authority {
+                    return Err(Misfit::Unapproved);
+                }
+                self.sandboxes.insert(name.clone(), episode);
+            }
+            (
+                event @ (Event::Began(_)
+                | Event::Unit(_)
+                | Event::Artifact(_)
+                | Event::Rejected(_)
+                | Event::Returned(_)
+                | Event::Paused(_)),
+                Some(name),
+            ) => {
+                return self.episodes.check(name, event, started.carried().is_some());
+            }
+            // A child that is taken over from an earlier run has no sandbox.
+            (Event::Output(_) | Event::Changes(_), Some(name)) if self.episodes.local_id(name).is_some() => {}
+            (Event::Output(_) | Event::Changes(_), None) if started.workspace.is_some() => {}
+            (Event::Request(request), Some(name))
+                if request.allowed && request.kind != Kind::Local && self.episodes.was_told_to_stop(name) =>
+            {
+                return Err(Misfit::Rule);
             }
             (Event::Request(request), _)
                 if request.replayed.is_some() && (request.allowed || started.predecessor.is_none()) =>
@@ -90,12 +125,14 @@ impl Audit {
             return Err(Misfit::Format(started.format));
         }
         self.allowed_hosts.clone_from(&started.config.allowed_hosts);
+        self.total = started.carried().map(Carried::total).unwrap_or_default();
         self.started = Some(Started::clone(started));
         Ok(())
     }
 
     fn check_in_sandbox(&mut self, name: &str, event: &Event, budget: Option<Usd>) -> Result<(), Misfit> {
-        let sandbox = self.sandboxes.get_mut(name).ok_or(Misfit::Order)?;
+        let sandbox =
+            self.sandboxes.get(name).and_then(|episode| self.accounts.get_mut(episode)).ok_or(Misfit::Order)?;
         match event {
             Event::Request(request) if request.exchange == self.last_exchange + 1 => {
                 self.last_exchange = request.exchange;
@@ -134,7 +171,12 @@ impl Audit {
                     return Err(Misfit::Budget(rule));
                 }
             }
-            Event::Result(_) | Event::Log { .. } | Event::Output(_) | Event::Skipped { .. } | Event::Exited(_) => {}
+            Event::Changes(_)
+            | Event::Result(_)
+            | Event::Log { .. }
+            | Event::Output(_)
+            | Event::Skipped { .. }
+            | Event::Exited(_) => {}
             _ => return Err(Misfit::Order),
         }
         Ok(())
@@ -146,7 +188,7 @@ fn fits_usd(reserved: Charge, spend: &Spend, cap: Option<Usd>) -> bool {
     reserved.tokens == 0 || cap.is_none() || (reserved.usd.is_some() && spend.usd <= cap)
 }
 
-impl Sandbox {
+impl Account {
     fn admit(&mut self, request: &Request, allowed_hosts: &[Endpoint]) -> Result<Open, Misfit> {
         let mut open = Open {
             may_succeed: request.allowed || request.replayed.is_some(),

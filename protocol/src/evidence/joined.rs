@@ -12,6 +12,7 @@ use crate::{Digest, text::Name};
 #[derive(Clone, Debug, Serialize)]
 pub struct Exchange {
     pub id: u64,
+    pub sandbox: String,
     pub time: Timestamp,
     pub kind: Kind,
     pub method: String,
@@ -87,6 +88,7 @@ impl Exchange {
     fn new(record: &Record, request: Request) -> Self {
         Self {
             id: request.exchange,
+            sandbox: record.sandbox.clone().unwrap_or_default(),
             time: record.time,
             allowed: request.allowed,
             replayed: request.replayed,

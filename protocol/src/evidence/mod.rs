@@ -2,7 +2,10 @@
 
 mod approval;
 mod audit;
+mod audit_episodes;
+mod batch;
 mod chain;
+mod episode;
 mod exchange;
 mod joined;
 mod record;
@@ -11,7 +14,9 @@ mod summary;
 
 pub use approval::{Approval, Review};
 pub use audit::{Audit, Misfit};
+pub use batch::{BatchSummary, SealedRun, TaskStatus, TaskSummary};
 pub use chain::{Chain, ChainError, Entry, Head, MAX_LINE_BYTES};
+pub use episode::{Began, EpisodeSummary, Returned, Unit};
 pub use exchange::*;
 pub use joined::{Exchange, Exchanges};
 pub use record::*;

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Approval, Attempt, Entry, Request, Response, Settlement, Spend, Upload};
+use super::{Approval, Attempt, Began, Entry, Request, Response, Returned, Settlement, Spend, Unit, Upload};
 use crate::{
     Digest,
     dependencies::Layer,
     endpoint::Endpoint,
+    episode::Rejection,
     keywords,
     limits::{Ceiling, Limits},
     manifest::Authority,
@@ -48,6 +49,15 @@ pub enum Event {
     Skipped {
         path: String,
     },
+    Began(Box<Began>),
+    Unit(Box<Unit>),
+    /// A file that an Episode made, to hand on.
+    Artifact(Blob),
+    Rejected(Rejection),
+    Returned(Box<Returned>),
+    /// The run waits for `next`, or with false has stopped waiting.
+    Paused(bool),
+    Changes(Changes),
     /// What the worker measured.
     Exited(Usage),
     Ended(Ending),
@@ -83,12 +93,35 @@ pub struct Started {
     /// The command and its arguments, each ended by NUL.
     pub command: Blob,
     pub inputs: Vec<Input>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workspace: Option<Workspace>,
     pub config: Configuration,
     pub policies: Digest,
     pub budget_usd: Option<Usd>,
     /// How many words of the command are the manifest's. The rest are arguments.
     pub own_words: u32,
     pub predecessor: Option<Predecessor>,
+}
+
+/// A copy of a git checkout.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Workspace {
+    pub snapshot: Digest,
+    /// The checkout, on the host.
+    pub folder: String,
+    /// Absent in a repository without one.
+    pub commit: Option<String>,
+    /// How the copy differs from that commit, as a patch.
+    pub uncommitted: Option<Blob>,
+}
+
+/// How the workspace differs from what the run began with.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Changes {
+    pub patch: Blob,
+    pub files: u64,
+    /// The workspace with those changes, where another Episode may need it.
+    pub snapshot: Option<Digest>,
 }
 
 /// The run whose record answers this one's requests, and the digest of its seal.
@@ -104,6 +137,30 @@ pub enum Predecessor {
 pub struct Carried {
     pub requests: BTreeMap<Name, u64>,
     pub spend: BTreeMap<Name, Spend>,
+    /// The same for each Episode, whose budgets are its own.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub episodes: BTreeMap<Name, Carried>,
+}
+
+impl Carried {
+    pub fn of(&self, episode: Option<&Name>) -> Self {
+        episode.map_or(Some(self), |id| self.episodes.get(id)).cloned().unwrap_or_default()
+    }
+
+    pub fn total(&self) -> Spend {
+        let mut total = Spend::default();
+        self.spend
+            .values()
+            .copied()
+            .chain(self.episodes.values().map(Self::total))
+            .for_each(|spend| total.absorb(&spend));
+        total
+    }
+
+    pub fn absorb(&mut self, other: &Self) {
+        other.requests.iter().for_each(|(rule, count)| *self.requests.entry(rule.clone()).or_default() += count);
+        other.spend.iter().for_each(|(slot, spend)| self.spend.entry(slot.clone()).or_default().absorb(spend));
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -200,22 +257,35 @@ pub struct Ending {
     pub recovered: bool,
 }
 
+impl Predecessor {
+    pub fn carried(&self) -> Option<&Carried> {
+        if let Self::Resumed { carried, .. } = self { Some(carried) } else { None }
+    }
+}
+
+impl Executor {
+    /// Otherwise its runtime is the host's own.
+    pub fn takes_an_image(self) -> bool {
+        self == Self::Container
+    }
+}
+
 impl Started {
     pub fn replay_of(&self) -> Option<&str> {
         if let Some(Predecessor::Replayed { run, .. }) = &self.predecessor { Some(run) } else { None }
     }
 
     pub fn carried(&self) -> Option<&Carried> {
-        if let Some(Predecessor::Resumed { carried, .. }) = &self.predecessor { Some(carried) } else { None }
+        self.predecessor.as_ref()?.carried()
     }
 
     pub fn approvals(&self) -> impl Iterator<Item = &Approval> {
         self.approval.iter().chain(&self.co_approvals)
     }
 
-    /// The package's, the layers' and the inputs'.
+    /// The package's, the layers', the workspace's and the inputs'.
     pub fn snapshots(&self) -> impl Iterator<Item = Digest> {
-        let layers = self.layers.iter().map(|layer| layer.snapshot);
+        let layers = self.layers.iter().map(|layer| layer.snapshot).chain(self.workspace.iter().map(|it| it.snapshot));
         [self.package].into_iter().chain(layers).chain(self.inputs.iter().map(|input| input.snapshot))
     }
 }
@@ -250,13 +320,16 @@ impl Event {
     /// Every blob that this event names.
     pub fn blobs(&self) -> impl Iterator<Item = Blob> + use<> {
         let blobs = match self {
-            Self::Started(started) => [Some(started.command), None],
+            Self::Started(started) => [Some(started.command), started.workspace.as_ref().and_then(|it| it.uncommitted)],
+            Self::Returned(returned) => [Some(returned.ids), None],
+            Self::Changes(changes) => [Some(changes.patch), None],
             Self::Request(request) => [Some(request.head), request.body],
             Self::Upload(upload) => [Some(upload.body), None],
             Self::Response(response) => [response.head, Some(response.body)],
-            Self::Result(content) | Self::Log { content, .. } | Self::Output(Output { content, .. }) => {
-                [Some(*content), None]
-            }
+            Self::Result(content)
+            | Self::Artifact(content)
+            | Self::Log { content, .. }
+            | Self::Output(Output { content, .. }) => [Some(*content), None],
             _ => [None, None],
         };
         blobs.into_iter().flatten()

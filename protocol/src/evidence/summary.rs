@@ -12,7 +12,7 @@ use crate::{text::Name, units::Usd, wire::Usage};
 /// A receipt names this many different denials and counts the rest.
 const MAX_DENIAL_KINDS: usize = 20;
 
-/// Its size does not grow with the number of requests.
+/// Its size does not grow with the number of requests or units. Where it says nothing else, it is about the first sandbox.
 #[derive(Clone, Debug, Default)]
 pub struct Summary {
     pub started: Option<(Timestamp, Started)>,
@@ -33,6 +33,13 @@ pub struct Summary {
     pub outputs: Vec<Output>,
     pub skipped: Vec<String>,
     pub result: Option<Blob>,
+    /// In the order in which they began.
+    pub episodes: Vec<EpisodeSummary>,
+    pub changes: Option<Changes>,
+    pub is_paused: bool,
+    /// What a run without Episodes has used of its budgets.
+    used: Carried,
+    places: HashMap<String, usize>,
     open: HashMap<u64, (Request, Option<Attempt>)>,
 }
 
@@ -44,7 +51,7 @@ pub struct Traffic {
 }
 
 /// Requests that were denied for the same reason.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Denials {
     /// The first of them.
     pub request: String,
@@ -93,24 +100,66 @@ impl Spend {
 
 impl Summary {
     pub fn add(&mut self, record: Record) {
+        let place = record.sandbox.as_ref().and_then(|name| self.places.get(name)).copied();
+        let is_first = place.is_none_or(|place| place == 0);
+        place.into_iter().for_each(|place| self.episodes[place].add(&record.event));
         match record.event {
             Event::Started(started) => self.started = Some((record.time, *started)),
-            Event::Launched(launched) => self.launched = Some(*launched),
-            Event::Request(request) => self.on_request(request),
-            Event::Attempt(attempt) => self.on_attempt(attempt),
-            Event::Settlement(settlement) => self.on_settlement(&settlement),
+            Event::Launched(launched) if is_first => self.launched = Some(*launched),
+            Event::Request(request) => self.on_request(place, request),
+            Event::Attempt(attempt) => self.on_attempt(place, attempt),
+            Event::Settlement(settlement) => self.on_settlement(place, &settlement),
             Event::Response(response) => self.on_response(response),
-            Event::Result(result) => self.result = Some(result),
-            Event::Log { stream, content, complete } => {
+            Event::Result(result) if is_first => self.result = Some(result),
+            Event::Log { stream, content, complete } if is_first => {
                 self.logs.insert(stream, content);
                 self.cut_logs.extend((!complete).then_some(stream));
             }
-            Event::Output(output) => self.outputs.push(output),
+            Event::Output(output) => {
+                place.into_iter().for_each(|place| self.episodes[place].outputs.push(self.outputs.len()));
+                self.outputs.push(output);
+            }
             Event::Skipped { path } => self.skipped.push(path),
-            Event::Exited(usage) => self.usage = Some(usage),
-            Event::Ended(ending) => self.ended = Some((record.time, ending)),
-            Event::Reconfigured(_) | Event::Upload(_) => {}
+            Event::Exited(usage) if is_first => self.usage = Some(usage),
+            Event::Ended(ending) => (self.ended, self.is_paused) = (Some((record.time, ending)), false),
+            Event::Began(began) => {
+                let name = record.sandbox.unwrap_or_default();
+                self.places.insert(name.clone(), self.episodes.len());
+                self.episodes.push(EpisodeSummary::new(name, *began));
+            }
+            Event::Unit(unit) => {
+                if let Some(place) = unit.child.and_then(|child| self.places.get(&child)) {
+                    self.episodes[*place].unit_index = Some(unit.judgement.index);
+                }
+            }
+            Event::Changes(changes) => self.changes = Some(changes),
+            Event::Paused(is_paused) => self.is_paused = is_paused,
+            _ => {}
         }
+    }
+
+    pub fn episode(&self, sandbox: &str) -> Option<&EpisodeSummary> {
+        self.places.get(sandbox).map(|place| &self.episodes[*place])
+    }
+
+    /// All that this run and those that it resumes have used. A call that was never answered counts at its reservation.
+    pub fn carried(&self) -> Carried {
+        let mut carried = self.started.as_ref().and_then(|(_, started)| started.carried()).cloned().unwrap_or_default();
+        carried.absorb(&self.used);
+        for episode in &self.episodes {
+            carried.episodes.entry(episode.began.local_id.clone()).or_default().absorb(&episode.used);
+        }
+        carried
+    }
+
+    /// Changes what a slot has spent, in the whole run and in the sandbox's own account.
+    fn spend(&mut self, place: Option<usize>, slot: &Name, change: impl Fn(&mut Spend)) {
+        change(self.models.entry(slot.clone()).or_default());
+        change(self.account(place).spend.entry(slot.clone()).or_default());
+    }
+
+    fn account(&mut self, place: Option<usize>) -> &mut Carried {
+        place.map_or(&mut self.used, |place| &mut self.episodes[place].used)
     }
 
     pub fn duration(&self) -> Option<std::time::Duration> {
@@ -123,11 +172,14 @@ impl Summary {
         total
     }
 
-    fn on_request(&mut self, request: Request) {
+    fn on_request(&mut self, place: Option<usize>, request: Request) {
         match (request.allowed, request.kind, &request.rule) {
-            (true, Kind::Http, _) => self.hosts.entry(request.host.clone()).or_default().requests += 1,
+            (true, Kind::Http, Some(rule)) => {
+                self.hosts.entry(request.host.clone()).or_default().requests += 1;
+                *self.account(place).requests.entry(rule.clone()).or_default() += 1;
+            }
             (true, Kind::Model, Some(slot)) if request.is_metered() => {
-                self.models.entry(slot.clone()).or_default().calls += 1
+                self.spend(place, slot, |spend| spend.calls += 1)
             }
             _ => {}
         }
@@ -135,19 +187,21 @@ impl Summary {
         self.open.insert(request.exchange, (request, None));
     }
 
-    fn on_attempt(&mut self, attempt: Attempt) {
+    fn on_attempt(&mut self, place: Option<usize>, attempt: Attempt) {
         if let Some((Request { rule: Some(slot), .. }, latest)) = self.open.get_mut(&attempt.exchange) {
-            self.models.entry(slot.clone()).or_default().reserve(attempt.reserved);
-            self.by_model.entry(attempt.model.clone()).or_default().reserve(attempt.reserved);
+            let (slot, reserved) = (slot.clone(), attempt.reserved);
+            self.by_model.entry(attempt.model.clone()).or_default().reserve(reserved);
             self.hosts.entry(attempt.host.clone()).or_default().requests += 1;
             *latest = Some(attempt);
+            self.spend(place, &slot, |spend| spend.reserve(reserved));
         }
     }
 
-    fn on_settlement(&mut self, settlement: &Settlement) {
+    fn on_settlement(&mut self, place: Option<usize>, settlement: &Settlement) {
         if let Some((Request { rule: Some(slot), .. }, Some(attempt))) = self.open.get(&settlement.exchange) {
-            self.models.entry(slot.clone()).or_default().settle(attempt.reserved, settlement);
-            self.by_model.entry(attempt.model.clone()).or_default().settle(attempt.reserved, settlement);
+            let (slot, reserved) = (slot.clone(), attempt.reserved);
+            self.by_model.entry(attempt.model.clone()).or_default().settle(reserved, settlement);
+            self.spend(place, &slot, |spend| spend.settle(reserved, settlement));
         }
     }
 

@@ -57,8 +57,7 @@ pub struct Plan {
     /// Folders that go first in variables such as `PATH`.
     pub search_paths: Vec<(String, String)>,
     pub workdir: String,
-    /// Copy the package to the workspace first, except for these names.
-    pub copy_package_except: Option<Vec<String>>,
+    pub copy: Option<WorkingCopy>,
     pub snapshots: Vec<Snapshot>,
     /// Host paths to show read-only at the same place. Empty where an engine built the view.
     pub host_paths: Vec<OsString>,
@@ -69,6 +68,36 @@ pub struct Plan {
     pub processes: u32,
     pub time: Duration,
     pub heartbeats: bool,
+}
+
+/// What the workspace starts as.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WorkingCopy {
+    /// The place of a snapshot.
+    pub of: String,
+    pub except: Vec<String>,
+    pub is_writable: bool,
+    pub afterwards: Afterwards,
+}
+
+/// What becomes of the files that differ when the program has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Afterwards {
+    Outputs,
+    Changes,
+    Nothing,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    /// Its content is the stream.
+    File {
+        executable: bool,
+    },
+    Link {
+        target: OsString,
+    },
+    Removed,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -157,6 +186,8 @@ pub enum Opening {
     Skipped {
         path: String,
     },
+    /// A path of the workspace that is no longer as it was.
+    Change(OsString, Change),
 }
 
 pub const MAX_HEAD_BYTES: usize = 64 << 10;

@@ -8,7 +8,7 @@ import select
 def converse(chia, *words, answer=None, code=0):
     """Types the answer when a question appears, and returns all that was shown."""
     ours, theirs = pty.openpty()
-    process, shown = chia.start(*words, stdin=theirs, stdout=theirs, stderr=theirs), b""
+    process, shown = chia.start(*words, stdin=theirs, stdout=theirs, stderr=theirs, env={"TERM": "xterm"}), b""
     os.close(theirs)
     try:
         while select.select([ours], [], [], 60)[0]:

@@ -5,24 +5,36 @@ Every function wraps one call of the loopback HTTP API, which any language can u
 
 from __future__ import annotations
 
-import json
-import os
-from http.client import HTTPConnection
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
-__all__ = ["OUT", "Budget", "Error", "SlotBudget", "ask", "budget", "inputs", "progress", "result"]
+from ._episodes import Child, Unit, call, call_each, hand_back, handoff, source_failed, units
+from ._http import Error, Stopped
+from ._http import call as _call
+
+__all__ = [
+    "OUT",
+    "Budget",
+    "Child",
+    "Error",
+    "SlotBudget",
+    "Stopped",
+    "Unit",
+    "ask",
+    "budget",
+    "call",
+    "call_each",
+    "hand_back",
+    "handoff",
+    "inputs",
+    "progress",
+    "result",
+    "source_failed",
+    "units",
+]
 
 OUT = Path("/out")
 """Regular files left here are the run's outputs."""
-
-
-class Error(Exception):
-    """openchia or the model's provider refused a call."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class SlotBudget(TypedDict):
@@ -84,23 +96,3 @@ def ask(prompt: str, model: str | None = None, *, system: str | None = None, max
         items = _call("POST", "/v1/responses", {**request, "instructions": system} if system else request)["output"]
         blocks = [block for item in items if item["type"] == "message" for block in item["content"]]
     return "".join(block.get("text", "") for block in blocks)
-
-
-def _call(method: str, path: str, body: object = None) -> Any:
-    if "OPENCHIA_API" not in os.environ:
-        raise Error(0, "this module works only inside a sandbox: start the program with `openchia run`")
-    connection = HTTPConnection(os.environ["OPENCHIA_API"].split("//")[1])
-    try:
-        content = json.dumps(body, allow_nan=False).encode() if method == "POST" else None
-        connection.request(method, path, content, {"content-type": "application/json"})
-        response = connection.getresponse()
-        text = response.read().decode(errors="replace")
-    finally:
-        connection.close()
-    if response.status >= 300:
-        try:
-            text = json.loads(text)["error"]["message"]
-        except (ValueError, KeyError, TypeError):
-            pass  # A gateway's error page: its text is all there is.
-        raise Error(response.status, text)
-    return json.loads(text)

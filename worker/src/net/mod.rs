@@ -6,7 +6,7 @@ mod tls;
 
 use std::{
     io,
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
@@ -25,32 +25,43 @@ const TLS_HANDSHAKE: u8 = 22;
 
 pub struct Network {
     resolver: std::net::UdpSocket,
-    plain: TcpListener,
+    plain: Vec<TcpListener>,
     secure: Vec<TcpListener>,
     authority: Authority,
 }
 
-fn listen(port: u16) -> io::Result<TcpListener> {
-    let socket = TcpSocket::new_v4()?;
+fn listen(address: IpAddr, port: u16) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     // Accepted sockets inherit it. Without it, a head and a body sent apart stall for 40 ms.
     socket.set_nodelay(true)?;
-    socket.bind(SocketAddr::from((Ipv4Addr::LOCALHOST, port)))?;
+    socket.bind(SocketAddr::new(address, port))?;
     socket.listen(4096)
 }
 
 impl Network {
-    pub fn bind(tls_ports: &[u16], authority: Authority) -> io::Result<Self> {
+    pub fn bind(tls_ports: &[u16], authority: Authority, has_own_hosts: bool) -> io::Result<Self> {
         let resolver = std::net::UdpSocket::bind((Ipv4Addr::LOCALHOST, 53))?;
         resolver.set_nonblocking(true)?;
-        let secure = tls_ports.iter().copied().map(listen).collect::<io::Result<_>>()?;
-        Ok(Self { resolver, plain: listen(80)?, secure, authority })
+        let on = |ports: &[u16]| {
+            // An engine's /etc/hosts may give `localhost` as ::1, where its kernel has IPv6.
+            let v6 = ports
+                .iter()
+                .filter(|_| !has_own_hosts)
+                .filter_map(|port| listen(Ipv6Addr::LOCALHOST.into(), *port).ok());
+            ports
+                .iter()
+                .map(|port| listen(Ipv4Addr::LOCALHOST.into(), *port))
+                .chain(v6.map(Ok))
+                .collect::<io::Result<_>>()
+        };
+        Ok(Self { resolver, plain: on(&[80])?, secure: on(tls_ports)?, authority })
     }
 
     pub fn serve(self, link: Handle) -> io::Result<()> {
         tokio::spawn(dns::serve(UdpSocket::from_std(self.resolver)?));
         let (authority, room) = (Arc::new(self.authority), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
         let secure = self.secure.into_iter().map(|listener| (listener, Some(authority.clone())));
-        for (listener, authority) in secure.chain([(self.plain, None)]) {
+        for (listener, authority) in secure.chain(self.plain.into_iter().map(|listener| (listener, None))) {
             tokio::spawn(accept(listener, authority, room.clone(), link.clone()));
         }
         Ok(())

@@ -57,10 +57,18 @@ fn layer() -> impl Strategy<Value = Layer> {
         ("egress", object(egress)),
         ("models", object(vec![("first", route()), ("second", route())])),
     ];
-    let flags =
-        ["require_approval", "require_cgroups", "require_checks", "pin_runtime", "digests_only", "allow_unreviewed"];
+    let flags = [
+        "require_approval",
+        "require_cgroups",
+        "require_checks",
+        "pin_runtime",
+        "digests_only",
+        "allow_unreviewed",
+        "allow_agent_fetches",
+    ];
     fields.extend(flags.map(|key| (key, flag())));
-    fields.extend(["approvals_required", "min_landlock_abi", "max_usd_per_day"].map(|key| (key, number())));
+    fields
+        .extend(["approvals_required", "min_landlock_abi", "max_usd_per_day", "max_pause"].map(|key| (key, number())));
     object(fields).prop_map(|value| serde_json::from_value(value).unwrap())
 }
 
@@ -91,6 +99,11 @@ fn widened(layer: &Layer, host: &HostSettings, broker: &Settings, package: &Some
             "max_usd_per_day",
             layer.max_usd_per_day.is_none_or(|most| broker.max_usd_per_day.is_some_and(|cap| cap <= most)),
         ),
+        (
+            "allow_agent_fetches",
+            demanded(layer.allow_agent_fetches.map(|allowed| !allowed), !host.allows_agent_fetches),
+        ),
+        ("max_pause", layer.max_pause.is_none_or(|most| host.pause_ceiling() <= most)),
         ("timeout", layer.egress.timeout.is_none_or(|most| egress.timeout <= most)),
         ("approvers", within(host.approvers.as_ref(), &layer.approvers)),
         ("runtimes", within(Some(&host.runtimes), &layer.runtimes)),

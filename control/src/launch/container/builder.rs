@@ -76,7 +76,7 @@ async fn copy_out(engine: &Engine, order: &Order<'_>, tag: &str, file: &Path) ->
         entrypoint: Some(vec!["/openchia-worker".into()]),
         ..ContainerCreateBody::default()
     };
-    engine.create(order, &name, body).await?;
+    engine.create(order.owner(), &name, body).await?;
     let options = DownloadFromContainerOptionsBuilder::new().path("/openchia-worker").build();
     let pieces = engine.api.download_from_container(&name, Some(options)).try_collect::<Vec<_>>().await;
     engine.remove(&name).await?;

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::{
     Error, Result,
-    launch::{Leftover, Order},
+    launch::{Leftover, Owner},
     store::live::Note,
 };
 
@@ -141,9 +141,9 @@ impl Engine {
     }
 
     /// Labels it, and notes it first, so that it is found even if we are killed now.
-    pub async fn create(&self, order: &Order<'_>, name: &str, body: ContainerCreateBody) -> Result<()> {
-        order.marker.note(&Note::Leftover(Leftover::Container { engine: self.address.clone(), name: name.into() }))?;
-        let labels = [("openchia.home".into(), order.home.id()?), ("openchia.sandbox".into(), order.name.clone())];
+    pub async fn create(&self, owner: Owner<'_>, name: &str, body: ContainerCreateBody) -> Result<()> {
+        owner.marker.note(&Note::Leftover(Leftover::Container { engine: self.address.clone(), name: name.into() }))?;
+        let labels = [("openchia.home".into(), owner.home.id()?), ("openchia.sandbox".into(), owner.name.into())];
         let (options, body) = (
             CreateContainerOptionsBuilder::new().name(name).build(),
             ContainerCreateBody { labels: Some(labels.into()), ..body },

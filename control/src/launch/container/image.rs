@@ -21,6 +21,7 @@ use crate::{
 
 const DOCKER_HUB: &str = "docker.io";
 
+#[derive(Clone)]
 pub struct Image {
     pub id: String,
     pub digest: Digest,

@@ -14,6 +14,7 @@ use std::{
 
 use bollard::{
     container::LogOutput,
+    models::Mount,
     query_parameters::{AttachContainerOptionsBuilder, UploadToContainerOptionsBuilder},
 };
 use engine::Engine;
@@ -29,7 +30,7 @@ use tokio_util::io::StreamReader;
 
 pub use volumes::remove_unused as remove_unused_volumes;
 
-use super::{Death, Inspection, Order, Sandbox, Started};
+use super::{Death, Inspection, Order, Owner, Sandbox, Started, pool::Recipe};
 use crate::{Result, config::Config, lock};
 
 const DEFAULT_IMAGE: &str = "python:3.14-slim";
@@ -63,22 +64,62 @@ pub async fn start(order: &Order<'_>) -> Result<Started> {
     let worker = builder::worker_for(&engine, order).await?;
     let mounts = volumes::provide(&engine, order, &image, &worker).await?;
 
-    let name = format!("openchia-{}", order.name);
-    engine.create(order, &name, spec::create(&engine, &image, &order.limits, mounts)).await?;
-    let container = Container { engine, name, image, limits: order.limits, last_words: Arc::default() };
-    let link = match container.attach_and_start().await {
-        Ok(link) => link,
-        Err(error) => return Box::new(container).remove().await.and(Err(error)),
-    };
-    Ok(Started {
-        link,
+    let key = Digest::of(format!("{engine} {reference} {} {:?} {mounts:?}", image.id, order.limits));
+    let (is_common, own) = (order.snapshots.is_empty(), std::thread::current().id());
+    let kind = Arc::new(Kind {
+        engine,
+        reference: reference.into(),
+        image,
+        limits: order.limits,
+        mounts,
         worker: worker.digest,
-        runtime: Runtime::Image { reference: reference.into(), digest: container.image.digest },
-        env: container.image.env.clone(),
-        host_paths: Vec::new(),
-        is_remote: true,
-        sandbox: Box::new(container),
-    })
+    });
+    let recipe: Recipe = Arc::new(move |owner| {
+        let kind = kind.clone();
+        async move {
+            // A connection ends with the thread that made it, and the pool's must outlive this run's.
+            let engine = if std::thread::current().id() == own {
+                kind.engine.clone()
+            } else {
+                Engine::connect(&kind.engine.address).await?
+            };
+            kind.start(engine, owner).await
+        }
+        .boxed()
+    });
+    order.supply.start(order, key, is_common, recipe).await
+}
+
+/// All that is fixed when a container is made.
+struct Kind {
+    engine: Engine,
+    reference: String,
+    image: Image,
+    limits: Limits,
+    mounts: Vec<Mount>,
+    worker: Digest,
+}
+
+impl Kind {
+    async fn start(&self, engine: Engine, owner: Owner<'_>) -> Result<Started> {
+        let name = format!("openchia-{}", owner.name);
+        engine.create(owner, &name, spec::create(&engine, &self.image, &self.limits, self.mounts.clone())).await?;
+        let container =
+            Container { engine, name, image: self.image.clone(), limits: self.limits, last_words: Arc::default() };
+        let link = match container.attach_and_start().await {
+            Ok(link) => link,
+            Err(error) => return Box::new(container).remove().await.and(Err(error)),
+        };
+        Ok(Started {
+            link,
+            worker: self.worker,
+            runtime: Runtime::Image { reference: self.reference.clone(), digest: self.image.digest },
+            env: self.image.env.clone(),
+            host_paths: Vec::new(),
+            is_remote: true,
+            sandbox: Box::new(container),
+        })
+    }
 }
 
 impl Container {
@@ -121,6 +162,15 @@ impl Sandbox for Container {
             let mut found = spec::check(shown, &self.image, &self.limits, reported)?;
             found.note(Source::Inspected, "engine", &self.engine);
             Ok(found)
+        }
+        .boxed()
+    }
+
+    fn is_waiting(&mut self) -> BoxFuture<'_, bool> {
+        async {
+            let shown =
+                tokio::time::timeout(engine::PATIENCE, self.engine.api.inspect_container(&self.name, None)).await;
+            shown.ok().and_then(|shown| shown.ok()?.state?.running) == Some(true)
         }
         .boxed()
     }

@@ -132,7 +132,7 @@ async fn fill(engine: &Engine, order: &Order<'_>, image: &Image, mut volumes: Ve
         host_config: Some(host_config),
         ..ContainerCreateBody::default()
     };
-    engine.create(order, &helper, body).await?;
+    engine.create(order.owner(), &helper, body).await?;
     let uploads = async {
         for (volume, incarnation, _) in &claimed {
             upload(engine, &helper, &place(volume), volume.source.clone()).await?;

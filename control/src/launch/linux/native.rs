@@ -57,7 +57,7 @@ pub fn spawn(home: &Home, config: &Config) -> Result<Spawned> {
 
 pub fn start(order: &Order<'_>) -> Result<Started> {
     let Spawned { worker, link, keeper, last_words } =
-        order.head_start.take().map_or_else(|| spawn(order.home, order.config), Ok)?;
+        order.supply.take_head_start().map_or_else(|| spawn(order.home, order.config), Ok)?;
     super::started(order, &worker, link, Box::new(Native { keeper, last_words, limits: order.limits }))
 }
 

@@ -85,7 +85,7 @@ pub async fn start(order: &Order<'_>) -> Result<Started> {
         ("CPUQuotaPerSecUSec", (u64::from(limits.cpus.get()) * 1_000_000).into()),
         // The keeper and the worker count too.
         ("TasksMax", (u64::from(limits.processes.get()) + 2).into()),
-        ("RuntimeMaxUSec", ((limits.time.0 + RUNTIME_SLACK).as_micros() as u64).into()),
+        ("RuntimeMaxUSec", ((order.lifetime + RUNTIME_SLACK).as_micros() as u64).into()),
         ("TimeoutStopUSec", 5_000_000_u64.into()),
         // The worker sees the kill in the cgroup's counters, and ends the run with its logs whole.
         ("OOMPolicy", "continue".into()),

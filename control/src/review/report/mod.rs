@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use openchia_protocol::{
     Digest,
-    evidence::{Blob, Exchange},
+    evidence::{Blob, EpisodeSummary, Exchange},
 };
 use serde_json::{Value, json};
 
@@ -13,6 +13,7 @@ use super::{Reviewed, readable, transcript};
 use crate::{store::blobs::Blobs, terminal::escape_lines};
 
 const PAGE: &str = include_str!("page.html");
+const LISTING: &str = include_str!("listing.html");
 const STYLE: &str = include_str!("style.css");
 const SCRIPT: &str = include_str!("script.js");
 
@@ -51,6 +52,21 @@ impl Texts<'_> {
     }
 }
 
+fn plot(run: &Reviewed, episode: &EpisodeSummary) -> Value {
+    let began = &episode.began;
+    let points = run.curves.of(&episode.sandbox).iter().map(|point| {
+        let totals = point.estimate.as_ref().map(|it| {
+            it.total.iter().map(|band| [band.low, band.value, band.high].map(|n| n as f32)).collect::<Vec<_>>()
+        });
+        json!([point.index + 1, point.distinct, totals, point.estimate.as_ref().map(|it| it.credit.high as f32)])
+    });
+    json!({
+        "name": escape_lines(if began.parent.is_some() { &episode.sandbox } else { &began.local_id }),
+        "goal": escape_lines(&began.goal), "end": episode.end, "units": episode.units, "columns": began.method.columns,
+        "threshold": began.method.continuation.threshold(), "points": points.collect::<Vec<_>>(),
+    })
+}
+
 /// `facts` are the labelled lines of the review screen.
 pub fn page(run: &Reviewed, facts: &[Vec<String>], with_content: bool) -> String {
     let (began, started) = run.summary.started.as_ref().expect("it was checked on reading");
@@ -66,6 +82,13 @@ pub fn page(run: &Reviewed, facts: &[Vec<String>], with_content: bool) -> String
 
     let logs = run.summary.logs.iter().map(|(stream, blob)| (format!("({stream})"), *blob));
     let files = logs.chain(run.summary.outputs.iter().map(|output| (escape_lines(&output.path), output.content)));
+    let of_children = run.summary.episodes.iter().skip(1).flat_map(|episode| {
+        let logs = episode.logs.iter().map(|(stream, blob)| (stream.as_str(), *blob));
+        let all = logs.chain(episode.changes.iter().map(|changes| ("diff", changes.patch)));
+        all.chain(episode.artifacts.iter().map(|blob| ("artifact", *blob)))
+            .map(|(what, blob)| (format!("({what} of {})", escape_lines(&episode.sandbox)), blob))
+    });
+    let files = files.chain(of_children);
     let files: Vec<_> =
         files.map(|(name, blob)| json!([name, blob.bytes, blob.digest, texts.add(Some(blob))])).collect();
     let row = |exchange: &Exchange| {
@@ -108,21 +131,37 @@ pub fn page(run: &Reviewed, facts: &[Vec<String>], with_content: bool) -> String
         "facts": facts,
         "denials": run.summary.denials.iter().map(|denials| json!([denials.count, escape_lines(&denials.request), escape_lines(&denials.reason)])).collect::<Vec<_>>(),
         "exchanges": exchanges,
+        "episodes": run.summary.episodes.iter().map(|episode| plot(run, episode)).collect::<Vec<_>>(),
         "turns": turns.collect::<Vec<_>>(),
         "files": files,
         "texts": texts.texts,
     });
 
-    let source = |text: &str| format!("'sha256-{}'", BASE64_STANDARD.encode(Digest::of(text).0));
-    let policy = format!(
-        "default-src 'none'; style-src {}; script-src {}; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
-        source(STYLE),
-        source(SCRIPT)
-    );
+    let policy = policy(SCRIPT);
     // The data goes in last, so that nothing in it is taken for a slot. Without `<` it cannot end its element.
     PAGE.replace("{{policy}}", &policy).replace("{{style}}", STYLE).replace("{{script}}", SCRIPT).replacen(
         "{{data}}",
         &data.to_string().replace('<', "\\u003c"),
         1,
     )
+}
+
+fn policy(script: &str) -> String {
+    let source = |text: &str| format!("'sha256-{}'", BASE64_STANDARD.encode(Digest::of(text).0));
+    format!(
+        "default-src 'none'; style-src {}; script-src {}; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
+        source(STYLE),
+        source(script)
+    )
+}
+
+/// A page with a row for each run. A row's first cell is the run's id, and links to its report.
+pub fn listing(titles: &[&str], rows: &[Vec<String>]) -> String {
+    let text = |cell: &String| escape_lines(cell).replace('&', "&amp;").replace('<', "&lt;").replace('"', "&quot;");
+    let row = |cells: &Vec<String>| {
+        let rest: String = cells[1..].iter().map(|cell| format!("<td>{}", text(cell))).collect();
+        format!("<tr><td><a href=\"/runs/{0}\">{0}</a>{rest}\n", text(&cells[0]))
+    };
+    let table = format!("<tr><th>{}\n{}", titles.join("<th>"), rows.iter().map(row).collect::<String>());
+    LISTING.replace("{{policy}}", &policy("")).replace("{{style}}", STYLE).replacen("{{rows}}", &table, 1)
 }

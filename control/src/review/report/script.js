@@ -112,6 +112,53 @@ function charts() {
   draw($("#cost"), "polyline", { points: `${x(0)},${y(0)} ${steps.join(" ")} ${x(end)},${y(spent)}`, class: "model" });
 }
 
+// One plot over an Episode's units. `scale` maps a value to a share of the height.
+function plot(episode, title, ticks, scale, paint) {
+  const [left, width, top, height] = [52, 440, 10, 116];
+  const chart = $("#timeline").cloneNode(false);
+  chart.removeAttribute("id");
+  chart.setAttribute("aria-label", title);
+  chart.setAttribute("viewBox", `0 0 ${left + width + 12} ${top + height + 24}`);
+  const x = (unit) => left + ((unit - 1) / Math.max(1, episode.units - 1)) * width;
+  const y = (value) => top + height * (1 - Math.min(1, Math.max(0, scale(value))));
+  for (const tick of ticks) draw(chart, "text", { x: left - 8, y: y(tick) + 4, "text-anchor": "end" }, tick.toLocaleString("en", { maximumSignificantDigits: 3 }));
+  draw(chart, "text", { x: left, y: top + height + 18 }, "unit 1");
+  draw(chart, "text", { x: left + width, y: top + height + 18, "text-anchor": "end" }, `unit ${episode.units}`);
+  paint((tag, style, points) => draw(chart, tag, { class: style, points: points.map(([unit, value]) => `${x(unit)},${y(value)}`).join(" ") }));
+  return element("figure", "", element("figcaption", "", title), chart);
+}
+
+function episodePlots(episode) {
+  const estimated = episode.points.filter(([, , totals]) => totals);
+  const plots = episode.columns.map((column, place) => {
+    const [, distinct, totals] = episode.points.at(-1);
+    // Early estimates are so wide that they would flatten everything else.
+    const most = Math.max(1, Math.ceil(1.5 * (totals?.[place][1] ?? distinct[place])));
+    const total = (end) => estimated.map(([unit, , bands]) => [unit, bands[place][end]]);
+    const title = `${column}: ${distinct[place]} found (solid)` + (totals ? `, of an estimated ${Math.round(totals[place][1])} (dashed, with its band)` : "");
+    return plot(episode, title, [0, most], (value) => value / most, (shape) => {
+      shape("polygon", "band", [...total(0), ...total(2).reverse()]);
+      shape("polyline", "estimate", total(1));
+      shape("polyline", "found", episode.points.map(([unit, counts]) => [unit, counts[place]]));
+    });
+  });
+  if (episode.threshold && estimated.length) {
+    const floor = Math.log(episode.threshold / 4);
+    plots.push(plot(episode, "The most that the next unit may add (solid), and the threshold (dashed)", [episode.threshold, 1], (value) => 1 - Math.log(value) / floor, (shape) => {
+      shape("polyline", "threshold", [[1, episode.threshold], [episode.units, episode.threshold]]);
+      shape("polyline", "found", estimated.map(([unit, , , credit]) => [unit, credit]));
+    }));
+  }
+  return [element("div", "plots", ...plots)];
+}
+
+function episodeRow(episode) {
+  const cells = [element("span", "wide", `${episode.name} · ${episode.goal}`), element("span", "", episode.end), element("span", "number", count(episode.units, "unit"))];
+  const row = foldable(cells, () => (episode.points.length ? episodePlots(episode) : []));
+  row.open = episode === data.episodes[0];
+  return row;
+}
+
 document.title = $("#title").textContent = `${data.name} · run ${data.run}`;
 $("#badges").append(
   element("span", data.verified ? "good" : "bad", data.verified ? "evidence verified" : "DOES NOT VERIFY"),
@@ -125,7 +172,8 @@ $("#denials ul").append(...data.denials.map(([times, request, reason]) => elemen
 $("#facts dl").append(...data.facts.flatMap(([label, value]) => [element("dt", "", label), element("dd", "", value)]));
 list("#files", data.files, ([name, bytes, digest, place]) =>
   foldable([element("span", "wide", name), element("span", "number", size(bytes))], () => [element("h3", "", digest), element("pre", "", data.texts[place] ?? "")]));
-for (const [section, items] of [["#denials", data.denials], ["#charts", exchanges], ["#turns", data.turns], ["#files", data.files]]) {
+list("#episodes", data.episodes, episodeRow);
+for (const [section, items] of [["#episodes", data.episodes], ["#denials", data.denials], ["#charts", exchanges], ["#turns", data.turns], ["#files", data.files]]) {
   $(section).hidden = items.length === 0;
 }
 for (const control of ["#search", "#kind", "#outcome"]) $(control).oninput = filter;

@@ -1,0 +1,56 @@
+//! The list of runs and each run's report, for a browser.
+
+use std::sync::Arc;
+
+use axum::{
+    extract::{Path, State},
+    response::{Html, IntoResponse, Response},
+};
+use openchia::{
+    review::report,
+    service::{Problem, Service},
+    store::index::{Filter, Index},
+};
+
+use super::{
+    super::{print, screen},
+    api,
+};
+
+const MAX_RUNS: u32 = 500;
+
+fn respond(page: Result<String, Problem>) -> Response {
+    page.map_or_else(|problem| api::answer(Err(problem)), |page| Html(page).into_response())
+}
+
+pub async fn runs(State(service): State<Arc<Service>>) -> Response {
+    let listing =
+        tokio::task::spawn_blocking(move || Index::open(&service.home)?.runs(&Filter::default(), Some(MAX_RUNS)));
+    let rows = listing.await.expect("it does not panic").map(|runs| {
+        let cells = runs.into_iter().map(|run| {
+            let took = run.duration_ms.map(|ms| print::duration(std::time::Duration::from_millis(ms as u64)));
+            vec![
+                run.run,
+                print::time(run.started),
+                run.name,
+                run.status,
+                print::list(took),
+                run.requests.to_string(),
+                run.denied.to_string(),
+                format!("${}", run.usd),
+            ]
+        });
+        cells.collect::<Vec<_>>()
+    });
+    respond(
+        rows.map(|rows| {
+            report::listing(&["Run", "Started", "Package", "Status", "Took", "Requests", "Denied", "Cost"], &rows)
+        })
+        .map_err(Into::into),
+    )
+}
+
+pub async fn report(State(service): State<Arc<Service>>, Path(run): Path<String>) -> Response {
+    let page = |run| tokio::task::spawn_blocking(move || report::page(&run, screen::screen(&run).rows(), true));
+    respond(async { Ok(page(service.review(run).await?).await.expect("it does not panic")) }.await)
+}

@@ -1,0 +1,293 @@
+//! What the sandboxes of one run share, and the life of each: launch, attend, remove.
+
+use std::{
+    ffi::OsString,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use futures_util::future::BoxFuture;
+use openchia_broker::{Broker, Progress};
+use openchia_protocol::{
+    episode::Access,
+    evidence::{Ending, Input, MAIN_SANDBOX, Status},
+    manifest::{Manifest, Workdir},
+};
+use tokio::task::JoinHandle;
+
+use super::{
+    Console, Request,
+    context::Context,
+    endings::cannot_write,
+    episode::{self, Live},
+    handshake::{self, Failure},
+    permit::Permit,
+    plan,
+    session::{self, Attendance},
+};
+use crate::{
+    Error, Result,
+    config::Config,
+    home::Home,
+    launch::{Order, Supply, choice::Candidates},
+    lock,
+    runtime::HostRuntime,
+    store::{
+        journal::Journal,
+        live::{Marker, Note},
+    },
+    workspace,
+};
+
+/// What is found out before anything is recorded, so that what is missing starts no run.
+pub struct Venue {
+    candidates: Candidates,
+    /// For each part, if a launcher that uses the host's own files may be tried.
+    runtimes: Vec<HostRuntime>,
+    broker: Arc<openchia_broker::Run>,
+}
+
+impl Venue {
+    pub async fn check(home: &Home, config: &Config, request: &Request) -> Result<Self> {
+        let Request { admitted, layers, .. } = request;
+        let package = &admitted.package;
+        check_options(&package.manifest, request)?;
+        let mut candidates = request.site.executor.candidates(home, config, package.image.is_some())?;
+        let uses_host = !candidates.to_try[0].takes_an_image();
+        // Layers and pins are for one runtime, so `auto` must not go on from the host's to an image.
+        if uses_host && (admitted.is_pinned || !layers.is_empty()) {
+            candidates.to_try.retain(|executor| !executor.takes_an_image());
+        }
+        let others = package.manifest.commands().skip(1).map(|words| words[0].as_ref());
+        let programs = [request.command[0].as_os_str()].into_iter().chain(others).filter(|_| uses_host);
+        let runtimes = programs
+            .map(|program| HostRuntime::resolve(home, config, package, layers, program))
+            .collect::<Result<_>>()?;
+
+        let broker = Arc::new(openchia_broker::Run::new(&request.purse, &request.id));
+        let authority = admitted.authority(package.manifest.authority());
+        for name in config.broker.credentials_for(&authority) {
+            let unavailable =
+                |error| Error::input(error).next(format_args!("it is set up in {}", home.config_file.display()));
+            broker.credentials.check(&config.broker, name).await.map_err(unavailable)?;
+        }
+        if !authority.is_empty() {
+            config.broker.egress.extra_roots().map_err(Error::input)?;
+        }
+        if let Some(carried) = request.again.as_ref().and_then(|again| again.predecessor.carried()) {
+            broker.carry(carried);
+        }
+        Ok(Self { candidates, runtimes, broker })
+    }
+}
+
+fn check_options(manifest: &Manifest, request: &Request) -> Result<()> {
+    let is_bare_command = request.admitted.package.is_bare_command();
+    let wants_workspace = manifest.episodes.iter().any(|episode| episode.workspace != Access::None);
+    let (cause, next) = match request.workspace.is_some() {
+        true if manifest.workdir != Workdir::Package && !is_bare_command => {
+            ("this package's own copy is in /workspace", "remove `workdir` from openchia.yaml, or --workspace")
+        }
+        true if !manifest.episodes.is_empty() && !wants_workspace => {
+            ("no Episode asks for the workspace", "give one `workspace: write`")
+        }
+        false if wants_workspace => ("this package works on a git repository", "name one with --workspace DIR"),
+        _ if request.step.is_some() && manifest.episodes.is_empty() => {
+            ("only Episodes have rounds to pause after", "leave out --step")
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::input(cause).next(next))
+}
+
+pub struct Stage {
+    pub home: Home,
+    pub config: Config,
+    pub request: Request,
+    pub journal: Arc<Journal>,
+    pub marker: Marker,
+    pub permit: Permit,
+    pub progress: Arc<dyn Fn(Progress) + Send + Sync>,
+    pub tree: episode::Shared,
+    pub workspace: Option<workspace::State>,
+    supply: Supply,
+    /// Once the first sandbox is up, only its launcher.
+    candidates: Mutex<Candidates>,
+    runtimes: Vec<HostRuntime>,
+    broker: Arc<openchia_broker::Run>,
+    launches: AtomicU64,
+    removals: Mutex<Vec<JoinHandle<bool>>>,
+}
+
+/// One sandbox's place in the run.
+pub struct Role {
+    pub context: Arc<Context>,
+    /// Its part of the manifest.
+    pub part: usize,
+    pub command: Vec<OsString>,
+    pub inputs: Vec<Input>,
+    pub episode: Option<Arc<Live>>,
+    /// Given up when nothing of the sandbox is left.
+    pub place: Option<tokio::sync::OwnedSemaphorePermit>,
+}
+
+impl Stage {
+    pub fn new(
+        home: &Home,
+        config: &Config,
+        request: Request,
+        Venue { candidates, runtimes, broker }: Venue,
+        (journal, marker): (Arc<Journal>, Marker),
+        supply: &Supply,
+        console: &mut Console,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            home: home.clone(),
+            config: config.clone(),
+            permit: Permit::new(config, &request.admitted),
+            progress: console.progress.clone(),
+            tree: episode::Shared::new(&request.admitted.package.manifest),
+            workspace: request
+                .workspace
+                .as_ref()
+                .map(|origin| workspace::State::new(home, origin, journal.run.scratch())),
+            request,
+            journal,
+            marker,
+            supply: supply.clone(),
+            candidates: candidates.into(),
+            runtimes,
+            broker,
+            launches: 0.into(),
+            removals: Mutex::default(),
+        })
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        &self.request.admitted.package.manifest
+    }
+
+    /// Runs the first sandbox, and with it all that it starts. Also says why, if it could not be started.
+    pub async fn perform(self: &Arc<Self>, console: Console) -> (Ending, Option<Error>) {
+        let (command, inputs) = (self.request.command.clone(), self.request.inputs.clone());
+        let role = Role {
+            context: Context::new(self, MAIN_SANDBOX.into()),
+            part: 0,
+            command,
+            inputs,
+            episode: None,
+            place: None,
+        };
+        let (ending, refusal) = match self.manifest().episodes.is_empty() {
+            true => self.host(role, console).await,
+            false => episode::root(role, console).await,
+        };
+        let delivered = self.workspace.as_ref().map_or(Ok(()), |workspace| workspace.deliver(&self.journal));
+        if self.workspace.is_some() || !self.manifest().episodes.is_empty() {
+            let _ = std::fs::remove_dir_all(self.journal.run.scratch());
+        }
+        (delivered.err().or(self.journal.failure()).map_or(ending, cannot_write), refusal)
+    }
+
+    /// One sandbox, from its launch until its removal has begun.
+    pub async fn host(self: &Arc<Self>, mut role: Role, mut console: Console) -> (Ending, Option<Error>) {
+        let (part, admitted, context) = (self.manifest().part(role.part), &self.request.admitted, role.context.clone());
+        let (limits, authority) = (admitted.limits(&part), admitted.authority(part.authority.clone()));
+        let access = self
+            .workspace
+            .as_ref()
+            .map_or(Access::None, |_| part.episode.map_or(Access::Write, |episode| episode.workspace));
+        let workspace = self.workspace.as_ref().filter(|_| access != Access::None);
+        let failed = |error: Error| (Ending::because(Status::Failed, error.in_full()), Some(error));
+        match workspace.filter(|_| part.episode.is_some()).map(|workspace| workspace.diff_input()).transpose() {
+            Ok(diff) => role.inputs.extend(diff),
+            Err(error) => return failed(error),
+        }
+        let plan = plan::plan(
+            self,
+            &role,
+            &limits,
+            workspace.map(|workspace| (workspace.snapshot(), access)),
+            console.is_watched,
+        );
+        let number = self.launches.fetch_add(1, Ordering::Relaxed);
+        let name = if number == 0 { self.request.id.clone() } else { format!("{}-{number}", self.request.id) };
+        let order = Order {
+            home: &self.home,
+            config: &self.config,
+            marker: &self.marker,
+            name: &name,
+            limits,
+            lifetime: plan.time,
+            snapshots: &plan.snapshots,
+            image: admitted.package.image.as_ref(),
+            default_image: &self.request.site.default_image,
+            supply: &self.supply,
+            host_runtime: self.runtimes.get(role.part),
+        };
+        // The host has nothing else to do while the first worker builds its sandbox, so it syncs then.
+        let establishing = context
+            .is_first()
+            .then(|| self.journal.clone())
+            .map(|journal| tokio::task::spawn_blocking(move || journal.establish()));
+        let candidates = lock(&self.candidates).clone();
+        let launched = handshake::launch(&order, candidates, &plan, &authority, &mut console.stops).await;
+        let established = match establishing {
+            Some(syncing) => syncing.await.expect("a sync does not panic"),
+            None => Ok(()),
+        };
+        let mut ready = match launched {
+            Ok(ready) => ready,
+            Err(failure) => {
+                // A launch that was cut short may have left something, which the next command looks for.
+                let is_clean = !self.marker.notes().any(|note| matches!(note, Note::Leftover(_)));
+                self.remove(
+                    Box::pin(async move { is_clean.then_some(()).ok_or(Error::machine("it may have left something")) }),
+                    None,
+                );
+                return match failure {
+                    Failure::Ended(ending) => (ending, None),
+                    Failure::Refused(error) => failed(error),
+                };
+            }
+        };
+        *lock(&self.candidates) = Candidates { to_try: vec![ready.record.executor], passed_over: Default::default() };
+
+        let ending = match established {
+            Err(error) => {
+                drop(ready.link);
+                cannot_write(error)
+            }
+            Ok(()) => {
+                let names = role.inputs.iter().map(|input| input.name.clone()).collect();
+                let account = part.episode.map(|episode| &episode.local_id);
+                let mut broker = Broker::new(self.broker.clone(), context.clone(), account, authority, names);
+                if let Some(again) = &self.request.again {
+                    broker.follow(again.record.of(&context.sandbox));
+                }
+                let changes = workspace
+                    .filter(|_| access == Access::Write)
+                    .map(|workspace| workspace.collector(&context.sandbox));
+                let attendance = Attendance { context, broker: broker.into(), episode: role.episode, changes, console };
+                session::attend(ready.link, &mut *ready.sandbox, ready.record, ready.is_remote, attendance).await
+            }
+        };
+        self.remove(ready.sandbox.remove(), role.place);
+        (ending, None)
+    }
+
+    fn remove(&self, removal: BoxFuture<'static, Result<()>>, place: Option<tokio::sync::OwnedSemaphorePermit>) {
+        lock(&self.removals).push(tokio::spawn(async move {
+            let _place = place;
+            removal.await.is_ok()
+        }));
+    }
+
+    /// Completes when every removal has ended. False if something may be left.
+    pub async fn is_removed(&self) -> bool {
+        let removals = std::mem::take(&mut *lock(&self.removals));
+        futures_util::future::join_all(removals).await.into_iter().all(|removed| removed.unwrap_or(false))
+    }
+}
