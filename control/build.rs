@@ -79,6 +79,12 @@ fn pack_source(root: &Path) -> std::io::Result<Vec<u8>> {
     }
     let manifest = fs::read_to_string(root.join("Cargo.toml"))?;
     let manifest = format!("[workspace]\nmembers = [\"worker\"]\n{}", &manifest[manifest.find("resolver").unwrap()..]);
+    // Settings for packages that the worker does not use would only draw warnings.
+    let manifest: Vec<_> = manifest
+        .split("\n\n")
+        .filter(|section| !section.contains(".package]") || section.contains("[workspace"))
+        .collect();
+    let manifest = manifest.join("\n\n");
     let mut header = tar::Header::new_gnu();
     header.set_size(manifest.len() as u64);
     header.set_mode(0o644);

@@ -12,11 +12,3 @@ pub fn entries(policy: &str) -> impl Iterator<Item = (&str, std::str::SplitWhite
 pub fn words<'a>(policy: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
     entries(policy).filter(move |(found, _)| *found == key).flat_map(|(_, words)| words)
 }
-
-/// Like [`entries`], with each one's reason.
-pub fn explained(policy: &str) -> impl Iterator<Item = (&str, std::str::SplitWhitespace<'_>, &str)> {
-    policy.lines().flat_map(|line| {
-        let reason = line.split_once('#').map_or("", |(_, reason)| reason.trim());
-        entries(line).map(move |(key, words)| (key, words, reason))
-    })
-}

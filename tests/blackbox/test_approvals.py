@@ -78,6 +78,11 @@ def test_the_scan_gives_file_line_and_severity_and_quotes_no_secret(chia):
     assert "harmless.txt" not in shown and "QWERTY" not in shown
 
 
+def test_an_override_that_reorders_no_code_is_only_a_warning(chia):
+    chia.package('ELLIPSIS = "\u202e\u2026"\nFORMAT = "\u202a-\u202e\u2060-\u206f"', approve=False)
+    assert {it["severity"] for it in chia.json("show", "package")["findings"]} == {"warning"}
+
+
 def test_a_critical_finding_blocks_approval_until_it_is_waived_on_the_record(chia, api):
     asking(chia, api)
     chia.write("package/a.txt", PLANTED["cloud-key"]), chia.write("package/b.txt", PLANTED["cloud-key"])
@@ -163,6 +168,13 @@ def test_pending_decline_and_expiry(chia, api):
     assert "has expired" in wait_for(lambda: chia.json("pending"), "the expiry")[0]["why"][0]
     assert "has expired" in chia("run", "package", code=125).err
     chia("verify", "--all")
+
+
+def test_a_declined_package_does_not_run_though_it_asks_for_nothing(chia):
+    chia.package("print(1)", approve=False)
+    chia("run", "package"), chia("decline", "package", "--reason", "not this one")
+    assert "declined it: not this one" in chia("run", "package", code=125).err
+    chia("approve", "package", "--yes"), chia("run", "package")
 
 
 def test_expiry_stops_a_live_runs_next_request(chia, api):

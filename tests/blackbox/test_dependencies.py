@@ -380,3 +380,15 @@ def test_a_dependency_change_shows_between_authority_and_code(chia, registry):
     shown = chia("show", "package", "--diff").out
     places = [shown.index(text) for text in ["limit memory: 2GiB -> 3GiB", "python beta: 1.0 -> 2.0", "+beta>=2"]]
     assert places == sorted(places)
+
+
+def test_a_stale_npm_lock_is_named_with_what_it_lacks(chia, registry):
+    registry.module("first"), registry.module("second")
+    node_package(chia, registry, "", first="*")
+    chia("run", "package")
+    node_package(chia, registry, "", first="*", second="*")
+    assert "package-lock.json is out of date, and lacks second" in chia("run", "package", code=125).err
+
+
+def test_an_image_is_not_ignored_by_an_executor_that_takes_none(chia):
+    assert "--image needs a container" in chia("exec", "--image", "any", "true", code=125).err

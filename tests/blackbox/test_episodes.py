@@ -128,7 +128,7 @@ def test_three_levels_each_with_only_its_own_rules_slots_and_files(each, api, mo
     ]
     name = evidence["episodes"][-1]["sandbox"]
     assert (each.folder / "out/episodes" / name / "found.txt").read_text() == "found"
-    assert each("logs", "last", "--episode", name).out == "a leaf's own words\n"
+    assert {each("logs", "last", "--episode", it).out for it in [name, "leaf"]} == {"a leaf's own words\n"}
     assert not each.launcher.is_container or not each.engine(
         "ps", "-aq", "--filter", f"name=openchia-{evidence['run']}"
     )

@@ -56,9 +56,12 @@ def test_a_system_config_that_others_can_change_stops_every_command(chia, manage
 
 
 def test_the_schemas_take_what_the_docs_and_examples_write_and_refuse_a_typo(chia):
-    manifest, config = (
-        jsonschema.Draft202012Validator(json.loads(chia("schema", name).out)) for name in ["manifest", "config"]
+    manifest, config, batch = (
+        jsonschema.Draft202012Validator(json.loads(chia("schema", name).out))
+        for name in ["manifest", "config", "batch"]
     )
+    for name in ["manifest", "config", "batch", "receipt"]:
+        assert json.loads((lab.ROOT / f"docs/schemas/{name}.json").read_text()) == chia.json("schema", name)
     files = [*lab.ROOT.glob("examples/**/openchia.yaml"), *lab.ROOT.glob("control/templates/*/openchia.yaml")]
     pages = [page.read_text() for page in [*lab.ROOT.glob("docs/*.md"), lab.ROOT / "README.md"]]
     blocks = [block.split("```")[0] for page in pages for block in page.split("```yaml\n")[1:]]
@@ -67,7 +70,7 @@ def test_the_schemas_take_what_the_docs_and_examples_write_and_refuse_a_typo(chi
         yaml.safe_load(text) for text in [*(file.read_text() for file in files), *blocks] if "\n---" not in text
     ):
         if "openchia" in document or "name" in document:
-            (config if "openchia" in document else manifest).validate(document)
+            (config if "openchia" in document else batch if "tasks" in document else manifest).validate(document)
             checked += 1
     assert checked > len(files)
     assert not manifest.is_valid({"name": "a", "command": ["a"], "limit": {}})

@@ -3,6 +3,8 @@
 mod api;
 pub mod budget;
 mod call;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod gate;
 mod meter;
 mod price;

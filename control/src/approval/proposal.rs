@@ -114,8 +114,11 @@ fn check_waivers(receipt: &Receipt, waived: &[String]) -> Result<()> {
     let open: Vec<_> = critical().filter(|finding| !finding.is_waived(waived)).collect();
     let Some(first @ Finding { file, line, what, .. }) = open.first() else { return Ok(()) };
     let more = if open.len() > 1 { format!(", and {} more critical findings", open.len() - 1) } else { String::new() };
-    Err(refused(format_args!("the scan found {what} at {file}:{line}{more}"))
-        .next(format_args!("remove it, or accept it on the record with `openchia approve --waive {:?}`", first.name())))
+    Err(refused(format_args!("the scan found {what} at {file}:{line}{more}")).next(format_args!(
+        "remove it, or accept it on the record with `openchia approve {} --waive {:?}`",
+        receipt.package.short(),
+        first.name()
+    )))
 }
 
 /// Approves an edited folder without a person, if a person approved no less authority for it.

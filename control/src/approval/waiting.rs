@@ -76,8 +76,8 @@ impl Refusal {
 
     /// The one that no approval came after.
     pub fn in_force(home: &Home, package: Digest) -> Result<Option<Self>> {
-        let approved = Record::read(home, package)?.latest();
-        Ok(Self::find(home, package)?.filter(|refusal| Some(refusal.at) > approved))
+        let Some(refusal) = Self::find(home, package)? else { return Ok(None) };
+        Ok((Some(refusal.at) > Record::read(home, package)?.latest()).then_some(refusal))
     }
 
     pub fn all(home: &Home) -> Result<Vec<Self>> {
@@ -101,13 +101,15 @@ impl Refusal {
 pub fn ask(home: &Home, package: &Package, note: Option<String>) -> Result<()> {
     check_reason(&note)?;
     let file = file(home, "pending", package.id);
-    if (file.exists() && note.is_none())
-        || Refusal::in_force(home, package.id)?.is_some_and(|refusal| refusal.is_decline)
-    {
+    if (file.exists() && note.is_none()) || is_declined(home, package.id)? {
         return Ok(());
     }
     let asked = Asked { name: package.manifest.name.clone(), by: user_name(), at: Timestamp::now(), note };
     write_whole(&file, &Versioned::encode(asked), 0o600)
+}
+
+pub fn is_declined(home: &Home, package: Digest) -> Result<bool> {
+    Ok(Refusal::in_force(home, package)?.is_some_and(|refusal| refusal.is_decline))
 }
 
 pub fn is_asked(home: &Home, package: Digest) -> bool {

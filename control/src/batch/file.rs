@@ -88,7 +88,7 @@ impl File {
             task.workspace = task.workspace.take().or(file.workspace.clone().filter(|_| task.branch_of.is_none()));
             let is_id = |name: &&mut PathBuf| {
                 name.to_string_lossy().trim_start_matches("sha256:").bytes().all(|byte| byte.is_ascii_hexdigit())
-                    && !folder.join(&name).exists()
+                    && !folder.join(name).exists()
             };
             task.inputs
                 .values_mut()

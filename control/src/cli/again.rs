@@ -49,10 +49,10 @@ impl Replay {
         let Shell { home, config, .. } = shell;
         let earlier = Earlier::open(home, Evidence::find(home, &self.subject.run)?, &self.subject.trust.keys(shell)?)?;
         let package = match &self.package {
-            Some(changed) => Package::find(home, config, &self.launch.place.site(), changed).await?,
+            Some(changed) => Package::find(home, config, &self.launch.place.site()?, changed).await?,
             None => earlier.package(home)?,
         };
-        let request = earlier.replay(home, config, package, self.launch.place.site()).await?;
+        let request = earlier.replay(home, config, package, self.launch.place.site()?).await?;
         let recording = request.again.as_ref().expect("it is a replay").record.clone();
         let mut console = console(self.launch.quiet)?;
         console.stdin = earlier.stdin()?;
@@ -87,13 +87,13 @@ impl Resume {
         let earlier = Earlier::open(home, Evidence::of_run(&StoredRun::find(home, &self.run)?)?, &trusted)?;
         let admitted = admit_or_ask(
             shell,
-            &self.launch.place.site(),
+            &self.launch.place.site()?,
             earlier.package(home)?,
             earlier.has_args()?,
             earlier.budget(),
         )
         .await?;
-        let mut request = earlier.resume(home, config, admitted, self.launch.place.site(), self.resend).await?;
+        let mut request = earlier.resume(home, config, admitted, self.launch.place.site()?, self.resend).await?;
         let mut console = console(self.launch.quiet)?;
         request.step = self.step.then(|| config.host.pause_ceiling());
         match earlier.stdin()? {

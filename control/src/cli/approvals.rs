@@ -73,7 +73,7 @@ fn ahead(text: &str) -> Result<Timestamp, String> {
 
 impl Approve {
     pub async fn run(self, shell: &Shell) -> Exit {
-        let (Shell { home, config, .. }, site) = (shell, self.named.place.site());
+        let (Shell { home, config, .. }, site) = (shell, self.named.place.site()?);
         let (package, Self { yes, reason, expires, waived, key, .. }) = (self.named.find(shell).await?, self);
         let has_terms = reason.is_some() || expires.is_some() || key.is_some() || !waived.is_empty();
         let (before, terms) = (Standing::of(home, config, package.id)?, Terms { reason, expires, waived, key });
@@ -82,7 +82,9 @@ impl Approve {
             && !has_terms
             && (!is_pinned
                 || openchia::runtime::pin::check(home, config, &site, &package, &before.valid).await.is_ok());
-        let is_needed = has_terms || !approval_reasons(&package.manifest, config).is_empty();
+        let is_needed = has_terms
+            || approval::waiting::is_declined(home, package.id)?
+            || !approval_reasons(&package.manifest, config).is_empty();
         if yes && config.host.forbids_unreviewed {
             return Err(
                 Error::new(Fault::Approval, "the operator forbids --yes").next("review the package on a terminal")
@@ -92,11 +94,9 @@ impl Approve {
         } else if !yes && is_needed && !(is_settled && before.valid.iter().all(|old| old.review == Review::Reviewed)) {
             // An unreviewed approval stands if nobody is there to review it.
             if !review(shell, &site, &package, terms).await? && !is_settled {
+                let or = if config.host.forbids_unreviewed { "" } else { ", or add --yes to approve it unreviewed" };
                 return Err(Error::new(Fault::Approval, format_args!("{} was not approved", package.manifest.name))
-                    .next(format_args!(
-                        "answer yes on a terminal, or approve it unreviewed with `openchia approve {} --yes`",
-                        package.id.short()
-                    )));
+                    .next(format_args!("answer yes on a terminal{or}")));
             }
         }
         let standing = Standing::of(home, config, package.id)?;

@@ -25,7 +25,7 @@ pub struct Crowd {
     /// How many runs at once; as many as there are CPUs unless given
     #[arg(long, short, value_name = "N")]
     jobs: Option<NonZeroU16>,
-    /// Keep this many containers or pods of each kind started and waiting
+    /// Keep this many containers of each kind started and waiting
     #[arg(long, value_name = "N", default_value_t = 2)]
     warm: u8,
     #[command(flatten)]
@@ -60,7 +60,8 @@ pub struct BatchCommand {
 pub fn tally(summary: &BatchSummary) -> String {
     let count = |status| summary.tasks.iter().filter(|task| task.status == status).count();
     let counts = TaskStatus::ALL.iter().map(|status| (count(*status), status)).filter(|(count, _)| *count > 0);
-    let spend = (summary.spend.calls > 0).then(|| format!("; {}", receipt::spend(&summary.spend))).unwrap_or_default();
+    let spend =
+        if summary.spend.calls > 0 { format!("; {}", receipt::spend(&summary.spend)) } else { Default::default() };
     print::list(counts.map(|(count, status)| format!("{count} {status}"))) + &spend
 }
 
@@ -74,7 +75,7 @@ fn describe(task: &TaskSummary) -> String {
 
 impl BatchCommand {
     pub async fn run(self, shell: &Shell) -> Exit {
-        let (Shell { home, config, .. }, site) = (shell, self.crowd.place.site());
+        let (Shell { home, config, .. }, site) = (shell, self.crowd.place.site()?);
         let start = if self.fresh {
             Start::Fresh
         } else if self.retry {

@@ -50,7 +50,7 @@ impl Diff {
                     Error::input(format_args!("no Episode named `{name}` wrote to the workspace"))
                         .next("`openchia evidence` lists them")
                 };
-                Some(run.summary.episode(name).and_then(|episode| episode.changes.as_ref()).ok_or_else(none)?)
+                Some(openchia::store::logs::episode_named(&run.summary, name)?.changes.as_ref().ok_or_else(none)?)
             }
         };
         let patch = changes.map(|changes| run.evidence.blobs.read(changes.patch)).transpose()?.unwrap_or_default();

@@ -57,7 +57,11 @@ impl Init {
             .on("create", &self.folder)?;
         let name = folder.file_name().unwrap_or_default().to_string_lossy().replace(' ', "-");
         let name = name.parse::<Name>().map_or("agent".into(), |name| name.to_string());
-        if !write_once(&folder.join(FILE_NAME), manifest.replace("NAME", &name).as_bytes(), 0o644)? {
+        if !write_once(
+            &folder.join(FILE_NAME),
+            manifest.replace("name: implement-and-check", "name: NAME").replace("NAME", &name).as_bytes(),
+            0o644,
+        )? {
             return Err(Error::input(format_args!("{} already has an {FILE_NAME}", self.folder.display()))
                 .next("edit it, or name a new folder"));
         }
@@ -66,8 +70,9 @@ impl Init {
         for (name, content) in &files[1..] {
             written.extend(write_once(&folder.join(name), content.as_bytes(), 0o644)?.then_some(*name));
         }
+        let flags = if matches!(self.template, Template::ImplementAndCheck) { " --workspace REPOSITORY" } else { "" };
         let said = format!(
-            "wrote {}; run it with `openchia run {}`",
+            "wrote {}; run it with `openchia run {}{flags}`",
             print::list(&written),
             print::command([self.folder.to_string_lossy()])
         );

@@ -40,7 +40,7 @@ impl Offer {
     pub fn service(&self, shell: &Shell) -> Result<Arc<Service>> {
         Service::new(
             &shell.home,
-            self.crowd.place.site(),
+            self.crowd.place.site()?,
             &self.roots,
             self.crowd.supply(shell)?,
             (self.crowd.jobs(), self.queue.into()),

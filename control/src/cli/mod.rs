@@ -29,7 +29,7 @@ mod verify;
 
 use std::io;
 
-use clap::{Parser, Subcommand};
+use clap::{Args, Parser, Subcommand};
 use openchia::{Result, config::Config, home::Home, launch::Supply, store::recovery, terminal::escape_lines};
 use openchia_protocol::evidence::Ending;
 
@@ -160,7 +160,7 @@ pub fn main() -> u8 {
             }
             _ => Supply::default(),
         };
-        match Cli::try_parse() {
+        match parse() {
             Ok(cli) => dispatch(cli, home?, config, supply).await,
             Err(error) => {
                 let _ = error.print();
@@ -177,6 +177,22 @@ pub fn main() -> u8 {
         );
         failure(1)
     })
+}
+
+/// Describing every command takes a twentieth of a short run, so the two that matter are first tried alone.
+fn parse() -> Result<Cli, clap::Error> {
+    fn only<A: Args>(name: &'static str) -> Option<A> {
+        let words = std::env::args_os().skip(1);
+        A::from_arg_matches_mut(&mut A::augment_args(clap::Command::new(name)).try_get_matches_from(words).ok()?).ok()
+    }
+    let words: Vec<_> = std::env::args_os().skip(1).collect();
+    let command =
+        match words.first().filter(|_| !words.iter().any(|word| word == "--json")).and_then(|word| word.to_str()) {
+            Some("run") => only("run").map(Command::Run),
+            Some("exec") => only("exec").map(Command::Exec),
+            _ => None,
+        };
+    command.map_or_else(Cli::try_parse, |command| Ok(Cli { command, json: false }))
 }
 
 async fn dispatch(Cli { command, json }: Cli, home: Home, config: Result<Config>, supply: Supply) -> Exit {

@@ -66,14 +66,14 @@ pub struct Check {
 
 impl Named {
     pub async fn find(&self, shell: &Shell) -> Result<Package> {
-        Package::find(&shell.home, &shell.config, &self.place.site(), &self.package).await
+        Package::find(&shell.home, &shell.config, &self.place.site()?, &self.package).await
     }
 
     pub async fn receipt_of(&self, shell: &Shell, package: &Package, key: Option<PathBuf>) -> Result<Receipt> {
         receipt::current(
             &shell.home,
             &shell.config,
-            &self.place.site(),
+            &self.place.site()?,
             package,
             receipt::Additions { key, checks: None },
         )
@@ -119,7 +119,7 @@ fn outcome(check: &openchia_protocol::receipt::CheckResult) -> String {
 
 impl Build {
     pub async fn run(self, shell: &Shell) -> Exit {
-        let (Shell { home, config, .. }, site) = (shell, self.named.place.site());
+        let (Shell { home, config, .. }, site) = (shell, self.named.place.site()?);
         let package = self.named.find(shell).await?;
         let mut layers = Vec::new();
         for platform in self.platforms.iter().map(Some).chain(self.platforms.is_empty().then_some(None)) {
@@ -162,7 +162,7 @@ impl Show {
             let versions = since_last_approval(shell, &package)?.ok_or_else(none)?;
             return if shell.json { print::json(&versions) } else { print::text(describe::changes(&versions, true)) };
         }
-        let view = PackageView::of(&shell.home, &shell.config, &self.named.place.site(), &package).await?;
+        let view = PackageView::of(&shell.home, &shell.config, &self.named.place.site()?, &package).await?;
         if shell.json { print::json(&view) } else { print::text(describe::package(shell, &package, &view)) }
     }
 }
@@ -176,7 +176,8 @@ impl Check {
         }
         let open = |run: &PathBuf| Earlier::open(home, Evidence::find(home, run)?, &self.trust.keys(shell)?);
         let against = self.against.as_ref().map(open).transpose()?;
-        let results = checks::run_all(home, config, &self.named.place.site(), &package, against.as_ref()).await?.checks;
+        let results =
+            checks::run_all(home, config, &self.named.place.site()?, &package, against.as_ref()).await?.checks;
         match shell.json {
             true => print::json(&results),
             false => results.iter().try_fold(0, |_, check| print::line(outcome(check))),

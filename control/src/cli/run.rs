@@ -109,8 +109,12 @@ pub struct Where {
 }
 
 impl Where {
-    pub fn site(&self) -> Site {
-        self.image.iter().cloned().fold(Site::new(self.executor), Site::with_image)
+    pub fn site(&self) -> openchia::Result<Site> {
+        if self.image.is_some() && matches!(self.executor, Choice::Named(named) if !named.takes_an_image()) {
+            return Err(openchia::Error::input("--image needs a container, and another executor was named")
+                .next(format_args!("leave out --executor and {EXECUTOR_VARIABLE}, or --image")));
+        }
+        Ok(self.image.iter().cloned().fold(Site::new(self.executor), Site::with_image))
     }
 }
 
@@ -125,7 +129,7 @@ fn input(text: OsString) -> Result<(Name, PathBuf), String> {
 
 impl Run {
     pub async fn run(self, shell: &Shell) -> Exit {
-        let (Shell { home, config, .. }, site) = (shell, self.launch.place.site());
+        let (Shell { home, config, .. }, site) = (shell, self.launch.place.site()?);
         let (package, has_args) = (Package::find(home, config, &site, &self.package).await?, !self.args.is_empty());
         if self.approve
             && admit(home, config, package.clone(), has_args, self.budget)
@@ -137,8 +141,8 @@ impl Run {
         let mut request = Request::prepare(home, config, admitted, site).await?;
         let mut console = console(self.launch.quiet)?;
         // Questions and installing come first, while there is a terminal for them.
-        match background::detached_id().filter(|_| self.detach) {
-            Some(id) => (request.id, console) = (id, background::leave_terminal(console)?),
+        match background::detached_id() {
+            Some(_) => console = background::leave_terminal(console)?,
             None if self.detach => return background::detach(shell),
             None => {}
         }
@@ -159,7 +163,7 @@ impl Exec {
             let (key, value) = limit.split_once('=').ok_or_else(unpaired)?;
             key.trim().parse().and_then(|ceiling| limits.set(ceiling, value.trim())).map_err(Error::input)?;
         }
-        let (Shell { home, config, .. }, site) = (shell, self.launch.place.site());
+        let (Shell { home, config, .. }, site) = (shell, self.launch.place.site()?);
         let one_off = OneOff { command: self.command, files: self.files, limits, with: self.with, ..OneOff::default() };
         let admitted = admit_or_ask(shell, &site, one_off.package(home, config, &site).await?, false, None).await?;
         let inputs = snapshot::inputs(home, config, &self.inputs.named)?;
@@ -197,7 +201,8 @@ impl Launch {
         named.or_else(|| std::env::var(EXECUTOR_VARIABLE).ok()).unwrap_or_default().parse().ok()
     }
 
-    pub async fn run(&self, shell: &Shell, request: Request, mut console: Console) -> Result<Sealed> {
+    pub async fn run(&self, shell: &Shell, mut request: Request, mut console: Console) -> Result<Sealed> {
+        request.id = background::detached_id().or(shell.supply.run_id()).unwrap_or(request.id);
         let episodes = &request.admitted.package.manifest.episodes;
         if !episodes.is_empty() && !self.quiet && background::detached_id().is_none() {
             console::show_episodes(&mut console, episodes.clone(), request.id.clone());

@@ -93,8 +93,10 @@ pub fn screen(run: &Reviewed) -> Table {
             let (memory, files) =
                 (Size(usage.peak_memory_bytes).approximate(), Size(usage.peak_scratch_bytes).approximate());
             format!(
-                "{} ms of CPU; at most {memory} of memory, {files} of scratch and {} processes",
-                usage.cpu_ms, usage.peak_processes
+                "{} ms of CPU; at most {memory} of memory, {files} of scratch and {} process{}",
+                usage.cpu_ms,
+                usage.peak_processes,
+                if usage.peak_processes == 1 { "" } else { "es" }
             )
         }),
     );

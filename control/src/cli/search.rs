@@ -10,10 +10,10 @@ use jiff::{
 };
 use openchia::{
     Result,
-    store::index::{Filter, Grouping, Index, RUNNING},
+    store::index::{Filter, Grouping, Index, status_named},
     terminal::note,
 };
-use openchia_protocol::{evidence::Status, units::Span};
+use openchia_protocol::units::Span;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -50,7 +50,7 @@ struct Search {
     #[arg(long)]
     package: Option<String>,
     /// succeeded, failed, cancelled, interrupted, invalid, resource_limited or running
-    #[arg(long, value_parser = status)]
+    #[arg(long, value_parser = status_named)]
     status: Option<String>,
     /// Who approved the package
     #[arg(long, value_name = "USER")]
@@ -75,14 +75,6 @@ struct Search {
     /// Report as CSV
     #[arg(long, conflicts_with = "json")]
     csv: bool,
-}
-
-fn status(text: &str) -> Result<String, openchia_protocol::text::Invalid> {
-    if text.eq_ignore_ascii_case(RUNNING) {
-        Ok(RUNNING.into())
-    } else {
-        text.parse::<Status>().map(|status| status.to_string())
-    }
 }
 
 pub fn when(text: &str) -> Result<Timestamp, &'static str> {

@@ -44,7 +44,7 @@ impl Pack {
         let (Shell { home, config, .. }, package) = (shell, self.named.find(shell).await?);
         if self.with_layers && receipt::layers_of(home, &package)?.is_empty() {
             dependencies::provide(
-                &Workshop::for_package(home, config, &self.named.place.site(), &package),
+                &Workshop::for_package(home, config, &self.named.place.site()?, &package),
                 &package,
                 None,
             )
@@ -84,7 +84,7 @@ pub struct Export {
     /// The bundle to write, or - for stdout
     #[arg(long, short, value_name = "FILE")]
     output: PathBuf,
-    /// Add bodies, logs, outputs, the package and the inputs. Without it the bundle has only their digests
+    /// Add bodies, logs, outputs, the package, layers, inputs and workspace. Without it the bundle has only their digests
     #[arg(long)]
     with_content: bool,
 }

@@ -127,7 +127,7 @@ pub async fn provide(shop: &Workshop<'_>, package: &Package, platform: Option<&P
         }
         let lock = read_lock(package, ecosystem)?.ok_or_else(|| snapshot::damaged(shop.home, package.id))?;
         let count = lock.components.len();
-        crate::terminal::note(format!("installing {count} {ecosystem} dependencies for {target}, once"));
+        crate::terminal::note(format!("installing the {ecosystem} dependencies ({count}) for {target}, once"));
         let foreign = Some(&target).filter(|target| **target != own);
         let snapshot = match ecosystem {
             Ecosystem::Python => python::install(shop, &lock, foreign).await?,

@@ -39,6 +39,12 @@ const steps = {
 
   // Answers with the names of those that have install scripts.
   fetch() {
+    for (const kind of ["dependencies", "devDependencies"]) {
+      const added = Object.keys(job.project[kind] ?? {}).filter((name) => !job.lock.packages[`node_modules/${name}`]);
+      if (added.length === 0) continue;
+      console.error(`package-lock.json is out of date, and lacks ${added.join(", ")}: run \`npm install --package-lock-only\``);
+      process.exit(1);
+    }
     const cpu = { x86_64: "x64", aarch64: "arm64" }[job.foreign?.architecture];
     npm("ci", ...(cpu ? ["--os=linux", `--cpu=${cpu}`, `--libc=${job.foreign.glibc ? "glibc" : "musl"}`] : []));
     const isScripted = ([place, entry]) => entry.hasInstallScript && fs.existsSync(path.join(PROJECT, place));

@@ -1,5 +1,7 @@
 //! Stands in for the launchers that need this machine's own kernel to be Linux.
 
+use openchia_protocol::evidence::Executor;
+
 use crate::{
     Error, Result,
     launch::{Order, Started},
@@ -9,17 +11,23 @@ fn not_linux() -> Error {
     Error::machine("it needs Linux").next("use the container executor, with Docker or Podman")
 }
 
+pub enum HeadStart {}
+
+impl HeadStart {
+    pub fn run_id(&self) -> Option<String> {
+        None
+    }
+}
+
+pub fn head_start(_: &crate::home::Home, _: &crate::config::Config, _: Executor) -> Option<HeadStart> {
+    None
+}
+
 pub mod native {
     use super::*;
 
     pub fn obstacle() -> Option<Error> {
         Some(not_linux())
-    }
-
-    pub enum Spawned {}
-
-    pub fn spawn(_: &crate::home::Home, _: &crate::config::Config) -> Result<Spawned> {
-        Err(not_linux())
     }
 
     pub fn start(_: &Order<'_>) -> Result<Started> {

@@ -63,20 +63,24 @@ impl<'a> Order<'a> {
 /// Workers that were started before they were needed.
 #[derive(Clone, Default)]
 pub struct Supply {
-    /// A native one, whose start overlaps admission.
-    head_start: Arc<Mutex<Option<kernel::native::Spawned>>>,
+    /// One whose start overlaps admission.
+    head_start: Arc<Mutex<Option<kernel::HeadStart>>>,
     pool: Option<pool::Pool>,
 }
 
 impl Supply {
-    /// Empty unless `native` is the first to be tried. A failure shows when it is tried in earnest.
+    /// Empty if a container is the first to be tried. A failure shows when it is tried in earnest.
     pub fn with_head_start(home: &Home, config: &Config, choice: choice::Choice) -> Self {
-        let is_first =
-            choice.candidates(home, config, false).is_ok_and(|candidates| candidates.to_try[0] == Executor::Native);
+        let first = choice.candidates(home, config, false).map(|candidates| candidates.to_try[0]);
         Self {
-            head_start: Arc::new(is_first.then(|| kernel::native::spawn(home, config).ok()).flatten().into()),
+            head_start: Arc::new(first.ok().and_then(|executor| kernel::head_start(home, config, executor)).into()),
             pool: None,
         }
+    }
+
+    /// The id that the run must have for its worker, which is named already, to serve.
+    pub fn run_id(&self) -> Option<String> {
+        crate::lock(&self.head_start).as_ref()?.run_id()
     }
 
     /// For a process with many runs, which keeps `warm` sandboxes of each kind waiting.
@@ -104,7 +108,7 @@ impl Supply {
         }
     }
 
-    pub fn take_head_start(&self) -> Option<kernel::native::Spawned> {
+    pub fn take_head_start(&self) -> Option<kernel::HeadStart> {
         crate::lock(&self.head_start).take()
     }
 }

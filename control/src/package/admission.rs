@@ -144,13 +144,15 @@ fn check_limits(home: &Home, config: &Config, manifest: &Manifest) -> Result<()>
 }
 
 fn require_approval(home: &Home, standing: Standing, package: &Package, reasons: Vec<String>) -> Result<Vec<Approval>> {
-    if standing.is_met() || reasons.is_empty() {
+    if standing.is_met() || (reasons.is_empty() && !waiting::is_declined(home, package.id)?) {
         return Ok(if standing.is_met() { standing.valid } else { Vec::new() });
     }
     waiting::ask(home, package, None)?;
     let refusal = waiting::Refusal::in_force(home, package.id)?.map(|refusal| refusal.describe());
-    let why: Vec<_> = [reasons.join(", ")].into_iter().chain(standing.shortfall()).chain(refusal).collect();
+    let reasons = Some(reasons.join(", ")).filter(|reasons| !reasons.is_empty());
+    let why: Vec<_> = reasons.into_iter().chain(standing.shortfall()).chain(refusal).collect();
+    let why = why.join("; ");
     let (name, id) = (&package.manifest.name, package.id.short());
-    Err(Error::new(Fault::Approval, format_args!("{name} ({id}) needs approval: {}", why.join("; ")))
+    Err(Error::new(Fault::Approval, format_args!("{name} ({id}) needs approval: {why}"))
         .next(format_args!("review it with `openchia approve {id}`")))
 }

@@ -100,7 +100,8 @@ pub async fn import(home: &Home, config: &Config, file: &Path, trusted: &[Verify
         .next("pass the builder's public key, from `openchia key`, with --key"));
     }
     if !index.layers.iter().all(|layer| receipts.iter().any(|(.., receipt)| receipt.layers.contains(layer))) {
-        return Err(bad(&"it has a layer that no trusted receipt names"));
+        return Err(bad(&"it has a layer that no trusted receipt names")
+            .next("pass the key of the home that packed it too, with --key, or have it packed without layers"));
     }
     if index.approvals.iter().any(|approval| approval.package != index.package || signer_of(approval).is_none()) {
         return Err(bad(&"an approval was changed, or is for another package"));

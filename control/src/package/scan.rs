@@ -26,7 +26,9 @@ struct Rule {
 
 fn rules() -> Vec<Rule> {
     let mut rules: Vec<Rule> = Vec::new();
-    for (key, mut words, what) in policy::explained(POLICY) {
+    for line in POLICY.lines() {
+        let Some((key, mut words)) = policy::entries(line).next() else { continue };
+        let what = line.split_once('#').map_or("", |(_, reason)| reason.trim());
         let (name, pattern) = words.next().zip(words.next()).expect("a rule has a name and a pattern");
         let pattern = RegexBuilder::new(pattern).unicode(false).build().expect("the policy's patterns are well formed");
         match key.parse() {

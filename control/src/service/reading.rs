@@ -230,6 +230,7 @@ impl Service {
     }
 
     pub(super) async fn list_runs(self: Arc<Self>, List { limit, package, status }: List) -> Result<Runs, Problem> {
+        let status = status.as_deref().map(crate::store::index::status_named).transpose().map_err(Error::input)?;
         let filter = Filter { package, status, ..Filter::default() };
         blocking(move || {
             Ok(Runs { runs: Index::open(&self.home)?.runs(&filter, Some(limit.unwrap_or(50).min(200).into()))? })

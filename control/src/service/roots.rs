@@ -27,7 +27,10 @@ impl Roots {
             next_step: Some("the user names the folders that may be read, with --root".into()),
             ..Problem::new(
                 ProblemKind::Forbidden,
-                format_args!("there is no {} below the roots {:?}", path.as_ref().display(), self.0),
+                match &self.0[..] {
+                    [] => "this server may read no folder".into(),
+                    roots => format!("there is no {} below the roots {roots:?}", path.as_ref().display()),
+                },
             )
         })
     }

@@ -40,6 +40,13 @@ const MATCHING: &str = "
 
 pub const RUNNING: &str = "running";
 
+pub fn status_named(text: &str) -> Result<String, String> {
+    match text.parse::<openchia_protocol::evidence::Status>() {
+        _ if text.eq_ignore_ascii_case(RUNNING) => Ok(RUNNING.into()),
+        other => other.map(|status| status.to_string()).map_err(|error| format!("{error}, or {RUNNING}")),
+    }
+}
+
 pub struct Index(Connection);
 
 #[derive(Default)]

@@ -5,7 +5,7 @@ use std::{
     io::{self, Read, Seek, SeekFrom},
 };
 
-use openchia_protocol::evidence::{LogStream, MAIN_SANDBOX};
+use openchia_protocol::evidence::{EpisodeSummary, LogStream, MAIN_SANDBOX, Summary};
 
 use super::{StoredRun, blobs::Blobs};
 use crate::{Error, Result, home::if_present};
@@ -15,14 +15,23 @@ pub fn file_name(stream: LogStream, sandbox: &str) -> String {
     if sandbox == MAIN_SANDBOX { stream.to_string() } else { format!("{stream}.{sandbox}") }
 }
 
-/// Checks that the run has a child of that name. Without one it is the first sandbox.
+/// Without a child's name it is the first sandbox.
 pub fn sandbox_named(run: &StoredRun, child: Option<String>) -> Result<String> {
-    match child {
-        Some(name) if run.summary()?.episode(&name).is_none() => {
-            Err(Error::input(format_args!("run {} has no Episode named `{name}`", run.id))
+    let Some(name) = child else { return Ok(MAIN_SANDBOX.into()) };
+    Ok(episode_named(&run.summary()?, &name)?.sandbox.clone())
+}
+
+/// By its sandbox's name, or by its `local_id` if it was started once.
+pub fn episode_named<'a>(summary: &'a Summary, name: &str) -> Result<&'a EpisodeSummary> {
+    let is_meant = |it: &&EpisodeSummary| it.sandbox == name || it.began.local_id.to_string() == name;
+    match summary.episodes.iter().filter(is_meant).collect::<Vec<_>>()[..] {
+        [only] => Ok(only),
+        [] => {
+            Err(Error::input(format_args!("the run has no Episode named `{name}`"))
                 .next("`openchia evidence` lists them"))
         }
-        other => Ok(other.unwrap_or(MAIN_SANDBOX.into())),
+        [.., last] => Err(Error::input(format_args!("`{name}` was started more than once"))
+            .next(format_args!("name one start, such as the last: {}", last.sandbox))),
     }
 }
 

@@ -2,8 +2,11 @@
 
 pub mod apply;
 mod changes;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod git;
 mod patch;
+mod screen;
 
 use std::{
     ffi::OsStr,

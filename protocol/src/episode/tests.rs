@@ -61,7 +61,7 @@ fn failed_and_excluded_units_keep_their_ids_and_add_no_incidence() {
     // One observed unit: one id seen once, so one is thought to remain.
     assert_eq!(add(&mut tally, UnitOutcome::Observed, [[1]]).estimate.unwrap().total[0].value, 3.0);
     // So many known results would stop an observed unit.
-    assert_eq!(add(&mut tally, UnitOutcome::Excluded, [0..100_000].map(|ids| ids)).decision, Decision::GoOn);
+    assert_eq!(add(&mut tally, UnitOutcome::Excluded, [Vec::from_iter(0..100_000)]).decision, Decision::GoOn);
     assert_eq!(add(&mut tally, UnitOutcome::Observed, [[1]]).end, Some(End::YieldStop));
 }
 

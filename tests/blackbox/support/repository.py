@@ -15,7 +15,16 @@ class Repository:
             self.chia.write(f"{self.name}/{path}", content)
 
     def git(self, *words, text=True):
-        identity = ["-c", "user.name=tester", "-c", "user.email=tester@example.com", "-c", "core.quotePath=false"]
+        identity = [
+            "-c",
+            "user.name=tester",
+            "-c",
+            "user.email=tester@example.com",
+            "-c",
+            "core.quotePath=false",
+            "-c",
+            "gc.auto=0",
+        ]
         user = self.chia.launcher.user
         options = {"user": user.pw_uid, "group": user.pw_gid} if user else {}
         done = subprocess.run(

@@ -7,11 +7,42 @@ pub mod systemd;
 use std::{io, os::fd::OwnedFd, time::Duration};
 
 use nix::fcntl::{FcntlArg, fcntl};
-use openchia_protocol::wire::{Link, Side};
+use openchia_protocol::{
+    evidence::Executor,
+    limits::SomeLimits,
+    wire::{Link, Side},
+};
 use tokio::{io::AsyncReadExt, net::unix::pipe};
 
 use super::{Order, Sandbox, Started, worker::Worker};
-use crate::Result;
+use crate::{
+    Result,
+    config::Config,
+    home::{Home, random_id},
+};
+
+/// A worker that is starting before it is known what it will run. Dropped, it exits.
+pub enum HeadStart {
+    Native(native::Spawned),
+    Systemd(systemd::Ordered),
+}
+
+impl HeadStart {
+    pub fn run_id(&self) -> Option<String> {
+        if let Self::Systemd(ordered) = self { Some(ordered.name.clone()) } else { None }
+    }
+}
+
+pub fn head_start(home: &Home, config: &Config, executor: Executor) -> Option<HeadStart> {
+    match executor {
+        Executor::Native => native::spawn(home, config).ok().map(HeadStart::Native),
+        Executor::Systemd => {
+            let limits = SomeLimits::default().settle(&config.host.limits);
+            systemd::Ordered::place(home, config, &random_id(), limits, limits.time.0).ok().map(HeadStart::Systemd)
+        }
+        _ => None,
+    }
+}
 
 /// The worker's stdin, stdout and stderr.
 struct WorkerEnds(OwnedFd, OwnedFd, OwnedFd);

@@ -56,8 +56,10 @@ pub fn spawn(home: &Home, config: &Config) -> Result<Spawned> {
 }
 
 pub fn start(order: &Order<'_>) -> Result<Started> {
-    let Spawned { worker, link, keeper, last_words } =
-        order.supply.take_head_start().map_or_else(|| spawn(order.home, order.config), Ok)?;
+    let Spawned { worker, link, keeper, last_words } = match order.supply.take_head_start() {
+        Some(super::HeadStart::Native(spawned)) => spawned,
+        _ => spawn(order.home, order.config)?,
+    };
     super::started(order, &worker, link, Box::new(Native { keeper, last_words, limits: order.limits }))
 }
 

@@ -1,20 +1,28 @@
 //! The worker as a transient service, whose cgroup lets the kernel hold the ceilings.
 
-use std::{env, fs, path::PathBuf, time::Duration};
+use std::{
+    env, fs,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use nix::unistd::geteuid;
 use openchia_protocol::{
     evidence::Source::Inspected,
     limits::{Ceiling, Limits},
-    wire::{Confinement, Exceeded, OUT_OF_MEMORY},
+    wire::{Confinement, Exceeded, Link, OUT_OF_MEMORY},
 };
+use tokio::sync::oneshot;
 use zbus::{Connection, Fd, OwnedVariant, Variant};
 
-use super::{LastWords, WorkerEnds, inspect};
+use super::{HeadStart, LastWords, WorkerEnds, inspect};
 use crate::{
     Error, Result,
+    config::Config,
+    home::Home,
     launch::{Death, Inspection, Order, Sandbox, Started, facts::status_field, worker::Worker},
+    run::on_own_thread,
 };
 
 const SYSTEMD: &str = "org.freedesktop.systemd1";
@@ -22,9 +30,15 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// The manager's own timer is a backstop for a host that hangs.
 const RUNTIME_SLACK: Duration = Duration::from_secs(60);
 
-struct Service {
+struct Unit {
     bus: Connection,
-    unit: String,
+    name: String,
+}
+
+struct Service {
+    unit: Unit,
+    keeper: Option<u32>,
+    _keep: oneshot::Sender<()>,
     last_words: LastWords,
     limits: Limits,
 }
@@ -59,21 +73,86 @@ fn refused(error: zbus::Error) -> Error {
         .next("check it with `systemctl status`, with --user unless you are root")
 }
 
+/// A unit that the manager is being asked for.
+pub struct Ordered {
+    pub name: String,
+    terms: (Limits, Duration),
+    placed: Instant,
+    worker: Worker,
+    link: Link,
+    last_words: LastWords,
+    answer: oneshot::Receiver<Result<(Unit, Option<u32>)>>,
+    /// The connection lives as long as this does.
+    keep: oneshot::Sender<()>,
+}
+
+impl Ordered {
+    /// Talks to the manager on a thread of its own, so that the caller can go on admitting the package.
+    pub fn place(home: &Home, config: &Config, name: &str, limits: Limits, lifetime: Duration) -> Result<Self> {
+        let (worker, (link, last_words, ends)) = (Worker::for_this_machine(home, config)?, super::pipes()?);
+        let ((tell, answer), (keep, is_kept)) = (oneshot::channel(), oneshot::channel());
+        let (own, program) = (name.to_owned(), worker.file.display().to_string());
+        drop(on_own_thread(async move || {
+            let asked = async {
+                let unit = start_unit(&own, &program, ends, limits, lifetime).await?;
+                // Asked now, when it costs nothing. It is zero if the manager has not got that far.
+                let keeper = unit.property("MainPID").await.ok().filter(|pid| *pid != 0);
+                Ok((unit, keeper))
+            };
+            let _ = tell.send(asked.await);
+            Ok(is_kept.await)
+        }));
+        Ok(Self {
+            name: name.into(),
+            terms: (limits, lifetime),
+            placed: Instant::now(),
+            worker,
+            link,
+            last_words,
+            answer,
+            keep,
+        })
+    }
+}
+
 pub async fn start(order: &Order<'_>) -> Result<Started> {
-    let worker = Worker::for_this_machine(order.home, order.config)?;
+    let is_fit = |ordered: &Ordered| {
+        ordered.terms == (order.limits, order.lifetime) && ordered.placed.elapsed() < RUNTIME_SLACK / 2
+    };
+    let Ordered { worker, link, last_words, answer, keep, .. } = match order.supply.take_head_start() {
+        Some(HeadStart::Systemd(ordered)) if is_fit(&ordered) => ordered,
+        // It may have the same name, and takes a moment to go.
+        Some(_) => {
+            Ordered::place(order.home, order.config, &format!("{}-0", order.name), order.limits, order.lifetime)?
+        }
+        None => Ordered::place(order.home, order.config, order.name, order.limits, order.lifetime)?,
+    };
+    let (unit, keeper) = answer.await.map_err(|_| Error::machine("no thread could be started to ask systemd"))??;
+    super::started(
+        order,
+        &worker,
+        link,
+        Box::new(Service { unit, keeper, last_words, limits: order.limits, _keep: keep }),
+    )
+}
+
+async fn start_unit(
+    name: &str,
+    program: &str,
+    WorkerEnds(input, output, errors): WorkerEnds,
+    limits: Limits,
+    lifetime: Duration,
+) -> Result<Unit> {
     let address = bus_address()?;
     let connecting = zbus::connection::Builder::address(address.as_str()).method_timeout(PATIENCE).build();
     let bus = tokio::time::timeout(PATIENCE, connecting)
         .await
         .map_err(|_| Error::machine("the bus does not answer"))?
         .map_err(refused)?;
-    let (link, last_words, WorkerEnds(input, output, errors)) = super::pipes()?;
-
-    let (limits, program) = (order.limits, worker.file.display().to_string());
     let properties: Vec<(&str, Variant)> = vec![
-        ("Description", format!("openchia sandbox {}", order.name).into()),
+        ("Description", format!("openchia sandbox {name}").into()),
         // The manager expands variables in arguments but not in the path, so the path is not among them.
-        ("ExecStart", vec![(program.as_str(), vec!["openchia-worker", "service"], false)].into()),
+        ("ExecStart", vec![(program, vec!["openchia-worker", "service"], false)].into()),
         ("StandardInputFileDescriptor", Fd::from(input).into()),
         ("StandardOutputFileDescriptor", Fd::from(output).into()),
         ("StandardErrorFileDescriptor", Fd::from(errors).into()),
@@ -85,7 +164,7 @@ pub async fn start(order: &Order<'_>) -> Result<Started> {
         ("CPUQuotaPerSecUSec", (u64::from(limits.cpus.get()) * 1_000_000).into()),
         // The keeper and the worker count too.
         ("TasksMax", (u64::from(limits.processes.get()) + 2).into()),
-        ("RuntimeMaxUSec", ((order.lifetime + RUNTIME_SLACK).as_micros() as u64).into()),
+        ("RuntimeMaxUSec", ((lifetime + RUNTIME_SLACK).as_micros() as u64).into()),
         ("TimeoutStopUSec", 5_000_000_u64.into()),
         // The worker sees the kill in the cgroup's counters, and ends the run with its logs whole.
         ("OOMPolicy", "continue".into()),
@@ -95,13 +174,12 @@ pub async fn start(order: &Order<'_>) -> Result<Started> {
         // A user's manager can make namespaces only inside a user namespace.
         ("PrivateUsers", (!geteuid().is_root()).into()),
     ];
-    let service = Service { bus, unit: format!("openchia-{}.service", order.name), last_words, limits };
+    let unit = Unit { bus, name: format!("openchia-{name}.service") };
     let no_units: Vec<(&str, Vec<(&str, Variant)>)> = Vec::new();
-    service.call("StartTransientUnit", &(&service.unit, "fail", properties, no_units)).await?;
-    super::started(order, &worker, link, Box::new(service))
+    unit.call("StartTransientUnit", &(&unit.name, "fail", properties, no_units)).await.map(|()| unit)
 }
 
-impl Service {
+impl Unit {
     async fn call(&self, method: &str, arguments: &(impl serde::Serialize + zbus::wire::DynamicType)) -> Result<()> {
         let manager = Some("org.freedesktop.systemd1.Manager");
         self.bus
@@ -112,18 +190,20 @@ impl Service {
     }
 
     async fn property<T: TryFrom<OwnedVariant>>(&self, name: &str) -> Result<T> {
-        let path = format!("/org/freedesktop/systemd1/unit/{}", self.unit.replace('-', "_2d").replace('.', "_2e"));
+        let path = format!("/org/freedesktop/systemd1/unit/{}", self.name.replace('-', "_2d").replace('.', "_2e"));
         let (properties, arguments) =
             (Some("org.freedesktop.DBus.Properties"), ("org.freedesktop.systemd1.Service", name));
         let reply = self.bus.call_method(Some(SYSTEMD), path, properties, "Get", &arguments).await.map_err(refused)?;
         let value: OwnedVariant = reply.body().deserialize().map_err(refused)?;
         value.try_into().map_err(|_| Error::machine(format_args!("systemd's {name} has an unexpected type")))
     }
+}
 
+impl Service {
     /// A manager accepts every property, and may apply none of them.
     fn read_back(&self, keeper: u32, found: &mut Inspection) -> Result<()> {
         let applied = |holds| if holds { "applied" } else { "not applied; the worker's own stands" };
-        found.note(Inspected, "systemd_unit", &self.unit);
+        found.note(Inspected, "systemd_unit", &self.unit.name);
         found.note(Inspected, "systemd_private_network", applied(inspect::has_own_namespace(keeper, "net")));
         let is_strict = !inspect::writable_mounts(&inspect::read(keeper, "mountinfo")?).any(|mount| mount == "/");
         found.note(Inspected, "systemd_strict_system", applied(is_strict));
@@ -135,7 +215,7 @@ impl Service {
 
         let cgroups = inspect::read(keeper, "cgroup")?;
         let folder =
-            cgroups.lines().find_map(|line| line.strip_prefix("0::")).filter(|path| path.ends_with(&self.unit));
+            cgroups.lines().find_map(|line| line.strip_prefix("0::")).filter(|path| path.ends_with(&self.unit.name));
         let setting =
             |name: &str| Some(fs::read_to_string(format!("/sys/fs/cgroup{}/{name}", folder?)).ok()?.trim().to_owned());
         let within = |name, most: u64| {
@@ -152,7 +232,10 @@ impl Service {
 impl Sandbox for Service {
     fn inspect<'a>(&'a mut self, _: &'a Confinement) -> BoxFuture<'a, Result<Inspection>> {
         async {
-            let keeper = self.property("MainPID").await?;
+            let keeper = match self.keeper {
+                Some(known) => known,
+                None => self.unit.property("MainPID").await?,
+            };
             let mut found = inspect::sandbox(keeper, &self.limits)?;
             self.read_back(keeper, &mut found)?;
             Ok(found)
@@ -163,8 +246,8 @@ impl Sandbox for Service {
     fn cause_of_death(&mut self) -> BoxFuture<'_, Death> {
         async {
             let words = self.last_words.until_closed(Duration::from_secs(1)).await.unwrap_or_default();
-            let status: i32 = self.property("ExecMainStatus").await.unwrap_or_default();
-            match self.property::<String>("Result").await.as_deref() {
+            let status: i32 = self.unit.property("ExecMainStatus").await.unwrap_or_default();
+            match self.unit.property::<String>("Result").await.as_deref() {
                 Ok("oom-kill") => Death::Ceiling(Exceeded::Memory),
                 Ok("exit-code") if status == OUT_OF_MEMORY => Death::Ceiling(Exceeded::Memory),
                 Ok("timeout") => Death::Ceiling(Exceeded::Time),
@@ -181,7 +264,7 @@ impl Sandbox for Service {
         async move {
             // The pipe is closed by now, which ends a healthy worker without the manager's help.
             if self.last_words.until_closed(Duration::from_millis(200)).await.is_none() {
-                self.call("StopUnit", &(&self.unit, "replace")).await?;
+                self.unit.call("StopUnit", &(&self.unit.name, "replace")).await?;
                 self.last_words.until_closed(PATIENCE).await;
             }
             Ok(())

@@ -106,10 +106,11 @@ impl Live {
                 room = room => room,
             };
             // It may have waited for its place while a sibling brought the stop.
-            if {
+            let res = {
                 let state = lock(&self.state);
                 state.tally.end.is_some() && state.calls[name].is_none()
-            } {
+            };
+            if res {
                 return Err(Refusal::Stopped);
             }
 
