@@ -132,6 +132,7 @@ def test_a_lock_from_another_machine_gives_the_same_id_and_is_not_resolved_again
 SAVED = {
     "plain": b"alpha>=1\n",
     "a BOM and CRLF": b"\xef\xbb\xbf# ours\r\n\r\nAlpha >= 1  # why\r\n",
+    "lone CRs": b"# ours\ralpha>=1\r",
     "UTF-16": "alpha>=1\r\n".encode("utf-16"),
     "an include": b"-r more/base.txt\n--prefer-binary\n",
     "a continued line": b"alpha \\\n  >=1",

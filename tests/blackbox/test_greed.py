@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-FOREVER = "import itertools, os, socket\nfrom http.client import *\nheld = []\nfor n in itertools.count():\n    try: {}\n    except OSError: pass"
+FOREVER = "import itertools, os, socket\nfrom http.client import *\nheld = []\nfor n in itertools.count():\n    try: {}\n    except Exception: pass"
 GREED = {
     "forks": ("os.fork()", "processes"),
     "heap": ("held.append(b'x' * (1 << 20))", "memory"),

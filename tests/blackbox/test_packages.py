@@ -101,7 +101,7 @@ def test_parallel_builds_agree(chia):
         (MANIFEST + "limits: {cpus: 0.5}\n", 3, "whole number"),
         (MANIFEST + "name: again\n", 3, "duplicate"),
         (MANIFEST + "version: 2\n", 3, "upgrade"),
-        (MANIFEST + "episodes: []\n", 3, "episodes"),
+        (MANIFEST + "episodes: [{local_id: a}]\n", 3, "goal"),
         (MANIFEST + RULE.replace("api.example.com", "https://api.example.com"), 5, "no scheme"),
         (MANIFEST + RULE.replace("api.example.com", "'*.example.com'"), 5, "wildcard"),
         (MANIFEST + RULE.replace("/v1", "/v1/*"), 6, "drop the wildcard"),

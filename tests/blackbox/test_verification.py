@@ -254,7 +254,7 @@ def test_the_ledger_shows_deletions_and_a_checkpoint_shows_truncation(ran):
     ran("exec", "--", "true")
     assert "rewritten" in ran("verify", "--all", "--checkpoint", "checkpoint", code=1).err
 
-    approval = next((ran.home / "approvals").iterdir())
+    approval = next(ran.home.glob("approvals/*.json"))
     approval.write_text(approval.read_text().replace("unreviewed", "reviewed"))
     assert "not what the ledger says" in ran("verify", "--all", code=1).err
     ledger.write_bytes(before.replace(first.name.encode(), b"0" * 16, 1))

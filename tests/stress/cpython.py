@@ -9,7 +9,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-SUITES = "multiprocessing_spawn multiprocessing_fork asyncio socket subprocess signal io os threading ssl sqlite3 tempfile shutil"
+# Debian leaves the tests of sqlite3 out of its package.
+SUITES = "multiprocessing_spawn multiprocessing_fork asyncio socket subprocess signal io os threading ssl tempfile shutil"
 # Each is named in docs/sandbox.md, with the promise that requires it.
 EXPECTED = Path(__file__).with_name("cpython-differences.txt")
 NOBODY = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}

@@ -125,6 +125,8 @@ impl Requirements {
             return Ok(true);
         }
         self.files.push(visit);
+        // pip ends a line at a lone CR too.
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let mut lines = text.lines().map(without_comment).enumerate();
         while let Some((index, first)) = lines.next() {
             let mut line = first.to_owned();

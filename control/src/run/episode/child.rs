@@ -106,11 +106,11 @@ impl Live {
                 room = room => room,
             };
             // It may have waited for its place while a sibling brought the stop.
-            let res = {
+            let is_too_late = {
                 let state = lock(&self.state);
                 state.tally.end.is_some() && state.calls[name].is_none()
             };
-            if res {
+            if is_too_late {
                 return Err(Refusal::Stopped);
             }
 
