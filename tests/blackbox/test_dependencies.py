@@ -393,3 +393,11 @@ def test_a_stale_npm_lock_is_named_with_what_it_lacks(chia, registry):
 
 def test_an_image_is_not_ignored_by_an_executor_that_takes_none(chia):
     assert "--image needs a container" in chia("exec", "--image", "any", "true", code=125).err
+
+
+@pytest.mark.parametrize("line", ["alpha;--pre", "alpha ; os_name == 'posix'\t--pre"])
+def test_a_marker_cannot_carry_an_option_to_pip(chia, registry, line):
+    python_package(chia, registry, line)
+    assert "does not name a project" in chia("run", "package", code=125).err and not registry.seen
+    python_package(chia, registry, "alpha ; os_name == 'posix'")
+    chia("run", "package")

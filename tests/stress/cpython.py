@@ -10,8 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 # Debian leaves the tests of sqlite3 out of its package.
-SUITES = "multiprocessing_spawn multiprocessing_fork asyncio socket subprocess signal io os threading ssl tempfile shutil"
-# Each is named in docs/sandbox.md, with the promise that requires it.
+SUITES = (
+    "multiprocessing_spawn multiprocessing_fork asyncio socket subprocess signal io os threading ssl tempfile shutil"
+)
+# Each is named in docs/stress.md, with the promise that requires it.
 EXPECTED = Path(__file__).with_name("cpython-differences.txt")
 NOBODY = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
 
@@ -20,7 +22,8 @@ def outcomes(suite, before, folder):
     """By test: ok, failed or skipped."""
     home = Path(tempfile.mkdtemp(dir=folder))
     home.chmod(0o777)
-    words = f"/usr/bin/python3 -m test --timeout 900 -v --junit-xml /tmp/{home.name}.xml test_{suite} >&2; cat /tmp/{home.name}.xml; rm /tmp/{home.name}.xml"
+    # Where the kernel lacks vsock or UDP-Lite, their tests break the runner itself.
+    words = f"/usr/bin/python3 -m test --timeout 900 -i '*VSOCK*' -i '*UDPLITE*' -v --junit-xml /tmp/{home.name}.xml test_{suite} >&2; cat /tmp/{home.name}.xml; rm /tmp/{home.name}.xml"
     env = {"PATH": "/usr/bin:/bin", "HOME": str(home), "LANG": "C.UTF-8"}
     done = subprocess.run(
         [*before, "sh", "-c", words], cwd=home, env=env, stdin=subprocess.DEVNULL, capture_output=True, **NOBODY
@@ -28,7 +31,7 @@ def outcomes(suite, before, folder):
     cases = re.findall(
         r'<testcase name="([^"]+)"[^>]*?(?:/>|>(.*?)</testcase>)', done.stdout.decode(errors="replace"), re.S
     )
-    assert cases, done.stderr[-2000:]
+    assert cases, f"no results from {suite}, under {before}: {done.stderr[-1500:].decode()}"
 
     def verdict(body):
         found = re.search(r'<(error|failure|skipped)(?: type="[^"]*")?(?: message="([^"]*)")?[^>]*>([^<]*)', body)

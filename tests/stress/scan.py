@@ -16,6 +16,8 @@ botocore openai anthropic setuptools pillow numpy pygments babel sphinx tornado 
 beautifulsoup4"""
 NPM = """express lodash react axios chalk commander typescript eslint webpack jsonwebtoken zod dotenv ws moment vue yargs
 uuid rxjs openai prettier marked highlight.js validator dayjs undici jquery d3 core-js acorn yaml"""
+# These are what the scan says they are.
+TRUE_FINDINGS = {("private-key", "vendored/tornado/test/test.key")}
 
 
 def fetch(ecosystem, name, folder):
@@ -28,7 +30,7 @@ def fetch(ecosystem, name, folder):
         (folder / packed).unlink()
 
 
-total, files = Counter(), 0
+total, files, false_alarms = Counter(), 0, 0
 for ecosystem, names in [("pypi", PYPI), ("npm", NPM)]:
     for name in names.split():
         with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
@@ -43,7 +45,8 @@ for ecosystem, names in [("pypi", PYPI), ("npm", NPM)]:
         for finding in findings:
             if finding["severity"] == "critical":
                 print("  critical:", finding)
+                false_alarms += (finding["rule"], finding["file"]) not in TRUE_FINDINGS
 print(f"{len(PYPI.split() + NPM.split())} packages, {files:,} files")
 for (severity, rule), count in sorted(total.items()):
     print(f"  {severity} {rule}: {count}")
-sys.exit(any(severity == "critical" for severity, _ in total))
+sys.exit(f"{false_alarms} critical false alarms" if false_alarms else 0)

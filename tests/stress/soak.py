@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -26,7 +27,7 @@ RUNS, AT_ONCE = int(sys.argv[1]) if sys.argv[1:] else 10_000, 32
 # Containers take thirty times as long to start.
 SHARES = {"native": 55, "native-user": 20, "systemd": 20, "docker": 3, "podman": 2}
 SCRIPT = 'curl -sm 5 "$0/get"; curl -sm 5 -d x "$0/post"; head -c 100000 /dev/urandom >/out/file'
-tally, over = Counter(), threading.Event()
+tally, causes, over = Counter(), Counter(), threading.Event()
 
 
 def answer(exchange):
@@ -42,8 +43,8 @@ def answer(exchange):
 def one(number):
     luck = random.Random(number)
     (name,) = luck.choices(list(SHARES), list(SHARES.values()))
-    chia, quiet = homes[name], {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = chia.start("run", "package", "--", f"{api.url}/v1/{number}", **quiet)
+    chia = homes[name]
+    process = chia.start("run", "package", "--", f"{api.url}/v1/{number}", stdout=subprocess.DEVNULL)
     chia.started.remove(process)
     victim = luck.choices(["none", "host", "worker"], [90, 5, 5])[0]
     try:
@@ -56,7 +57,10 @@ def one(number):
                 tally[f"killed the {victim}"] += 1
         except OSError:
             pass  # It has just ended.
-    tally[f"exit {process.wait(300)}"] += 1
+    said = process.communicate(timeout=300)[1].decode(errors="replace")
+    tally[f"exit {process.returncode}"] += 1
+    if process.returncode == 125:
+        causes[re.sub(r"/\S+|[0-9a-f]{8,}|\d+", "_", said.strip())[:150]] += 1
 
 
 def break_things():
@@ -75,6 +79,8 @@ def break_things():
             tally["killed an engine"] += 1
             time.sleep(1)
             (lab.STATE / f"{engine}.pid").unlink()
+            if engine == "docker":
+                (lab.STATE / "dockerd.lock").unlink()
             subprocess.run([lab.ROOT / "tests/lab/services", "up"], check=True)
 
 
@@ -133,6 +139,8 @@ with tempfile.TemporaryDirectory(dir="/var/tmp", prefix="openchia-soak-") as nam
             finally:
                 over.set(), breaker.join()
         print(f"{RUNS} runs in {time.monotonic() - began:.0f} s:", dict(sorted(tally.items())), flush=True)
+        for cause, count in causes.most_common(12):
+            print(f"  {count} × {cause!r}")
 
         for launcher, chia in homes.items():
             wait_for(partial(has_recovered, chia), "recovery", 120)

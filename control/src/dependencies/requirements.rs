@@ -53,7 +53,9 @@ impl FromStr for Requirement {
             || [".whl", ".tar.gz", ".zip"].iter().any(|ending| name.ends_with(ending))
             || !(wanted.is_empty() || wanted.starts_with(['[', '<', '>', '=', '!', '~']))
             || !is_plain(&wanted, "[]<>=!~,.*+-_")
-            || marker.is_some_and(|marker| marker.contains(" -") || !is_plain(marker, " \t\"'()<>=!~,.*+-_"))
+            || marker.is_some_and(|marker| {
+                marker.split_whitespace().any(|word| word.starts_with('-')) || !is_plain(marker, " \t\"'()<>=!~,.*+-_")
+            })
         {
             return Err("this does not name a project of a registry, as `requests>=2` does; \
                         copy the code of a URL or a path into the package"
