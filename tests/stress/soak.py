@@ -120,6 +120,9 @@ with tempfile.TemporaryDirectory(dir="/var/tmp", prefix="openchia-soak-") as nam
     subprocess.run(
         ["mount", "-t", "tmpfs", "-o", f"size={200_000 * RUNS + (300 << 20)},mode=755", "soak", disk], check=True
     )
+    # The lab's manager has mounts of its own, and sees only those that are older than it.
+    for verb in ["down", "up"]:
+        subprocess.run([lab.ROOT / "tests/lab/services", verb], check=True)
     homes = {}
     try:
         with Server(folder, answer) as api:
@@ -145,6 +148,7 @@ with tempfile.TemporaryDirectory(dir="/var/tmp", prefix="openchia-soak-") as nam
         for launcher, chia in homes.items():
             wait_for(partial(has_recovered, chia), "recovery", 120)
             print(f"  {launcher}: {chia('verify', '--all').out}", end="", flush=True)
+            assert chia.json("runs", "--status", "succeeded"), f"nothing ran under {launcher}"
             if chia.launcher.is_container:
                 home = next(chia.home.glob("cache/volumes/*.lock")).name.split("-")[1]
                 assert not chia.engine("ps", "-aq", "--filter", f"label=openchia.home={home}"), "a container is left"
