@@ -4,14 +4,14 @@ use std::{fs, path::Path};
 
 use openchia_protocol::{
     evidence::{Executor, Launched, Runtime, Status},
-    keywords,
+    keywords, layout,
     limits::Ceiling,
 };
 use serde::Serialize;
 
 use crate::{
     Error, OnFile, Result,
-    config::Config,
+    config::{Config, Kubernetes},
     home::{Home, create_private_folder, names_in},
     launch::{
         self,
@@ -50,7 +50,8 @@ fn check(name: impl Into<String>, outcome: Result<String>) -> Check {
     }
 }
 
-pub async fn diagnose(home: &Home) -> Diagnosis {
+/// A cluster is tried only if `choice` or the config names one, since a trial makes a pod in it.
+pub async fn diagnose(home: &Home, choice: Choice) -> Diagnosis {
     choice::forget_failures(home);
     let loaded = Config::load(home);
     let config = loaded.clone().unwrap_or_default();
@@ -63,6 +64,14 @@ pub async fn diagnose(home: &Home) -> Diagnosis {
             executor.as_str(),
             trial.map(|launched| describe(&launched)).map_err(|error| with_namespace_fix(home, error)),
         ));
+    }
+
+    let mut has_cluster = false;
+    if choice == Choice::Named(Executor::Kubernetes) || config.host.kubernetes != Kubernetes::default() {
+        checks.push(check("kubernetes permissions", permissions(&config).await));
+        let trial = trial(home, &config, Executor::Kubernetes).await;
+        has_cluster = trial.is_ok();
+        checks.push(check("kubernetes", trial.map(|launched| describe(&launched))));
     }
 
     let state = if config.digest.is_some() { "is valid" } else { "is absent, so nothing can be reached" };
@@ -97,9 +106,19 @@ pub async fn diagnose(home: &Home) -> Diagnosis {
         ));
     }
     let store = store(home, &config).await;
-    let can_run = auto.is_some() && can_load && store.is_ok();
+    let has_executor = has_cluster || (auto.is_some() && choice != Choice::Named(Executor::Kubernetes));
+    let can_run = has_executor && can_load && store.is_ok();
     checks.push(check("store", store));
     Diagnosis { can_run, auto, checks }
+}
+
+async fn permissions(config: &Config) -> Result<String> {
+    let (namespace, missing) = launch::missing_permissions(config).await?;
+    if missing.is_empty() {
+        return Ok(format!("all that it needs, in the namespace {namespace}"));
+    }
+    Err(Error::machine(format_args!("in the namespace {namespace}, this login may not: {}", missing.join(", ")))
+        .next("bind it to the Role that `openchia kubernetes role` prints"))
 }
 
 /// A whole run, whose evidence is thrown away.
@@ -108,11 +127,7 @@ async fn trial(home: &Home, config: &Config, executor: Executor) -> Result<Launc
     let records =
         create_private_folder(&folder).and_then(|()| tempfile::tempdir_in(&folder)).on("write to", &folder)?;
     let home = Home { records: records.path().into(), ..home.clone() };
-    let words: &[&str] = if executor == Executor::Container {
-        &[launch::WORKER_IN_CONTAINER, "true"]
-    } else {
-        &["/usr/bin/env", "true"]
-    };
+    let words = [if executor.takes_an_image() { layout::WORKER } else { "/usr/bin/env" }, "true"];
     let mut package = Package::of_our_own(&home, "trial", "")?;
     package.manifest.command = words.iter().map(ToString::to_string).collect();
     let request = Request::new(Admitted::of_our_own(package, config), Site::new(Choice::Named(executor)));
@@ -146,7 +161,8 @@ fn describe(launched: &Launched) -> String {
             missing.join(", ")
         )
     }));
-    parts.extend(fact("engine").map(Into::into));
+    parts.extend(fact("engine").or(fact("cluster")).map(Into::into));
+    parts.extend(fact("node").map(|node| format!("node {node}")));
     if let Runtime::Image { reference, digest } = &launched.runtime {
         parts.push(format!("image {reference} ({})", digest.short()));
     }
@@ -184,10 +200,14 @@ async fn store(home: &Home, config: &Config) -> Result<String> {
     let key = Ledger::open(home, config).await?.public_key();
     tempfile::tempfile_in(&home.data).on("write to", &home.data)?;
     let space = nix::sys::statvfs::statvfs(&home.data).map_err(std::io::Error::from).on("measure", &home.data)?;
+    let id = home.id()?;
     let free =
         openchia_protocol::units::Size(space.blocks_available() as u64 * space.fragment_size() as u64).approximate();
     let (runs, key) = (names_in(&runs_folder(home))?.len(), openchia_protocol::evidence::seal::key_id(&key).short());
-    Ok(format!("{} holds {runs} runs, has {free} free, and signs with key {key}", home.data.display()))
+    Ok(format!(
+        "{} holds {runs} runs, has {free} free, signs with key {key}, and labels its containers and pods openchia.home={id}",
+        home.data.display()
+    ))
 }
 
 #[cfg(test)]

@@ -11,6 +11,8 @@ pub enum Fault {
     Approval,
     /// This machine cannot give a launcher what it needs. `auto` goes on to the next.
     Machine,
+    /// The sandbox was taken away, as when its pod is evicted. Another may do.
+    Lost,
     /// A file could not be read or written.
     Storage,
     /// Evidence is not what its seal says.

@@ -3,6 +3,7 @@
 use std::{
     fmt::Write as _,
     io::{self, Write},
+    time::Instant,
 };
 
 use anstyle_parse::{DefaultCharAccumulator, Params, Parser, Perform};
@@ -101,26 +102,26 @@ impl<W: Write> Drop for ColoursOnly<W> {
 /// A bar on a terminal's stderr, for work that has already taken a noticeable time.
 pub struct Meter {
     label: String,
-    began: std::time::Instant,
+    began: Instant,
     bar: Option<indicatif::ProgressBar>,
 }
 
 impl Meter {
     pub fn new(label: impl Into<String>) -> Self {
-        Self { label: label.into(), began: std::time::Instant::now(), bar: None }
+        Self { label: label.into(), began: Instant::now(), bar: None }
     }
 
-    pub fn show(&mut self, done: u64, total: u64) {
+    pub fn show(&mut self, done: u64, total: Option<u64>) {
         if self.bar.is_none() && self.began.elapsed().as_millis() < 500 {
             return;
         }
         let bar = self.bar.get_or_insert_with(|| {
-            let style = indicatif::ProgressStyle::with_template("{msg} [{bar:30}] {bytes} of {total_bytes}");
-            let style = style.expect("the template is well formed").progress_chars("=> ");
-            let bar = indicatif::ProgressBar::new(total).with_style(style).with_message(escape(&self.label));
-            bar.with_finish(indicatif::ProgressFinish::AndClear)
+            let template = if total.is_some() { "{msg} [{bar:30}] {bytes} of {total_bytes}" } else { "{msg}: {bytes}" };
+            let style = indicatif::ProgressStyle::with_template(template).expect("the template is well formed");
+            let bar = indicatif::ProgressBar::no_length().with_style(style.progress_chars("=> "));
+            bar.with_message(escape(&self.label)).with_finish(indicatif::ProgressFinish::AndClear)
         });
-        bar.set_length(total);
+        total.inspect(|total| bar.set_length(*total));
         bar.set_position(done);
     }
 }
@@ -173,4 +174,15 @@ impl Write for Ticker {
 /// A line of ours on stderr. A closed stderr must not end a run.
 pub fn note(text: impl AsRef<str>) {
     let _ = io::stderr().write_all(format!("openchia: {}\n", escape(text.as_ref())).as_bytes());
+}
+
+/// For what many sandboxes may say at once. Lines that differ only in their numbers are written once in a while.
+pub fn note_rarely(text: String) {
+    static SAID: std::sync::Mutex<Vec<(String, Instant)>> = std::sync::Mutex::new(Vec::new());
+    let (gist, mut said) = (text.replace(|character: char| character.is_ascii_digit(), ""), crate::lock(&SAID));
+    said.retain(|(_, when)| when.elapsed().as_secs() < 30);
+    if said.iter().all(|(earlier, _)| *earlier != gist) {
+        said.push((gist, Instant::now()));
+        note(text);
+    }
 }

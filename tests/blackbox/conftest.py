@@ -27,8 +27,9 @@ def commons():
 def make_chia(commons):
     made = []
 
-    def make(name="native"):
-        made.append(Chia(commons / "openchia", Path(tempfile.mkdtemp(dir=commons)), lab.launcher(name)))
+    def make(launcher="native"):
+        launcher = lab.launcher(launcher, commons) if isinstance(launcher, str) else launcher
+        made.append(Chia(commons / "openchia", Path(tempfile.mkdtemp(dir=commons)), launcher))
         made[-1].env["TEST_TOKEN"] = TOKEN
         return made[-1]
 

@@ -62,7 +62,7 @@ def allow(chia, api, command, **manifest):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_client(each, api, clients, token, name):
     command = [f"{api.url}/v1/greeting" if word == "URL" else word for word in COMMANDS[name]]
-    lab.need(each.launcher.is_container or name == "go" or shutil.which(command[0]), command[0])
+    lab.need(each.launcher.takes_an_image or name == "go" or shutil.which(command[0]), command[0])
     api.answer = lambda exchange: exchange.stream([gzip.compress(b"hello")], {"content-encoding": "gzip"})
     allow(each, api, command, env={"PYTHONPATH": "/inputs/http"})
     needs = {"requests": "http", "httpx": "http", "aiohttp": "http", "java": "built", "go": "built"}.get(name)
@@ -73,7 +73,7 @@ def test_client(each, api, clients, token, name):
 @pytest.mark.parametrize("name", ["curl http/2", "node", "java", "go"])
 def test_any_name_resolves_and_a_refusal_is_recorded(each, clients, name):
     command = ["https://blocked.example/a" if word == "URL" else word for word in COMMANDS[name]]
-    lab.need(each.launcher.is_container or name == "go" or shutil.which(command[0]), command[0])
+    lab.need(each.launcher.takes_an_image or name == "go" or shutil.which(command[0]), command[0])
     assert "no rule names blocked.example" in each("exec", f"--input=built={clients / 'built'}", "--", *command).out
 
 
@@ -109,7 +109,7 @@ def test_git_clone(each, api):
 
 def test_pip_download(each, api):
     lab.need(
-        each.launcher.is_container or subprocess.run(["/usr/bin/python3", "-c", "import pip"]).returncode == 0, "pip"
+        each.launcher.takes_an_image or subprocess.run(["/usr/bin/python3", "-c", "import pip"]).returncode == 0, "pip"
     )
     name, wheel = "tiny-1.0-py3-none-any.whl", io.BytesIO()
     with zipfile.ZipFile(wheel, "w") as archive:

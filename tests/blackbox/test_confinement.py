@@ -135,8 +135,8 @@ def test_evidence_says_who_saw_each_protection(each):
     evidence = each.evidence()
     facts = evidence["protections"]
     assert evidence["executor"] == each.launcher.executor
-    assert facts["network"] == {"value": "loopback only", "source": "inspected"}
-    assert facts["seccomp"]["source"] == ("reported" if each.launcher.is_container else "inspected")
+    assert facts["network"] == {"value": "loopback only", "source": "reported" if each.launcher.namespace else "inspected"}
+    assert facts["seccomp"]["source"] == ("reported" if each.launcher.takes_an_image else "inspected")
     assert int(facts["landlock_abi"]["value"]) >= 2 and "(uid 0)" not in facts["user"]["value"]
     assert set(evidence["enforcement"]) == set(evidence["limits"]) and set(evidence["enforcement"].values()) <= {
         "kernel",
@@ -166,7 +166,8 @@ def test_a_missing_protection_stops_the_run_before_the_program(each):
 
 def test_the_operator_can_insist_on_cgroups(each):
     each("exec", "--", "true")
-    has_cgroup = each.evidence()["enforcement"]["memory"] == "kernel"
+    enforcement = each.evidence()["enforcement"]
+    has_cgroup = enforcement["memory"] == enforcement["processes"] == "kernel"
     each.config(require_cgroups=True)
     result = each.sh("echo ran", code=0 if has_cgroup else 125)
     assert result.out == "ran\n" if has_cgroup else "require_cgroups" in result.err

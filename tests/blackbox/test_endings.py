@@ -15,7 +15,7 @@ HOLD = f"; import time; time.sleep({30 * lab.SLOWNESS})"
 def ended(chia):
     evidence = chia.evidence()
     assert not processes_with(marker(chia)) and not list((chia.home / "live").iterdir())
-    if chia.launcher.is_container:
+    if chia.launcher.takes_an_image:
         assert not chia.containers(evidence["run"])
     return evidence["status"], evidence["exit_code"], evidence["ceiling"]
 
@@ -150,7 +150,9 @@ def test_a_slow_reader_gets_everything(each):
 def test_a_dead_worker(each):
     process = start_family(each)
     evidence = each.json("evidence", "last")
-    if each.launcher.is_container:
+    if each.launcher.namespace:
+        each.launcher.namespace("delete", "pod", *each.containers(evidence["run"]))
+    elif each.launcher.is_container:
         each.engine("kill", *each.containers(evidence["run"]))
     elif each.launcher.executor == "native":
         os.kill(children_of(children_of(process.pid)[0])[0], signal.SIGKILL)

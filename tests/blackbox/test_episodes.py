@@ -129,9 +129,7 @@ def test_three_levels_each_with_only_its_own_rules_slots_and_files(each, api, mo
     name = evidence["episodes"][-1]["sandbox"]
     assert (each.folder / "out/episodes" / name / "found.txt").read_text() == "found"
     assert {each("logs", "last", "--episode", it).out for it in [name, "leaf"]} == {"a leaf's own words\n"}
-    assert not each.launcher.is_container or not each.engine(
-        "ps", "-aq", "--filter", f"name=openchia-{evidence['run']}"
-    )
+    assert not each.launcher.takes_an_image or not each.containers()
 
 
 def test_children_run_side_by_side_within_their_bound_and_share_their_budgets(chia, api):

@@ -84,7 +84,7 @@ def test_python(each, name):
 
 
 def test_node(each):
-    lab.need(each.launcher.is_container or shutil.which("node"), "Node")
+    lab.need(each.launcher.takes_an_image or shutil.which("node"), "Node")
     script = """
         const { Worker } = require("worker_threads"), http = require("http");
         const server = http.createServer((_, response) => response.end("served")).listen(3000, "127.0.0.1", async () => {

@@ -265,10 +265,7 @@ def test_the_pages_work_in_a_browser(chia, browser):
 
 @pytest.mark.parametrize("how", ["terminate", "kill"])
 def test_warm_containers_are_used_once_for_their_own_kind_and_never_left(engine, how):
-    served, home = Served(engine, "--warm", "1"), []
-
-    def containers():
-        return engine.engine("ps", "-aq", "--filter", f"label=openchia.home={home[0]}").split()
+    served, containers = Served(engine, "--warm", "1"), engine.containers
 
     def is_warm(**asked):
         state = served.exec(command=["sh", "-c", "ls /tmp/mark; touch /tmp/mark"], **asked)
@@ -276,7 +273,6 @@ def test_warm_containers_are_used_once_for_their_own_kind_and_never_left(engine,
         return "warm_pool" in engine.evidence(state["run"])["protections"]
 
     assert not is_warm()
-    home.append(next((engine.home / "cache/volumes").glob("*.lock")).name.split("-")[1])
     wait_for(is_warm, "a warm container", 60)
     assert not is_warm(limits={"memory": "1GiB"})
     wait_for(lambda: len(containers()) == 2 and len(list((engine.home / "live").iterdir())) == 2, "the pool to fill")

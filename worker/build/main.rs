@@ -1,9 +1,10 @@
-//! Compiles the syscall policy, so that no run spends time on it.
+//! Compiles the syscall policy, so that no run spends time on it, and the pod's stub.
 
-use std::{env, fmt::Write, fs, path::Path};
+use std::{env, fmt::Write, fs, path::PathBuf};
 
 mod filter;
 mod policy;
+mod stub;
 
 fn main() {
     println!("cargo::rerun-if-changed=build");
@@ -16,5 +17,7 @@ fn main() {
     for filter::Instruction { code, jt, jf, k } in filter::compile(&policy::Policy::load(architecture)) {
         writeln!(source, "seccompiler::sock_filter {{ code: {code}, jt: {jt}, jf: {jf}, k: {k} }},").unwrap();
     }
-    fs::write(Path::new(&env::var_os("OUT_DIR").unwrap()).join("filter.rs"), source + "]").unwrap();
+    let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
+    fs::write(out.join("filter.rs"), source + "]").unwrap();
+    stub::compile(&out.join("stub"));
 }

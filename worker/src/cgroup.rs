@@ -3,15 +3,14 @@
 use std::{
     fs::{self, File},
     os::unix::fs::FileExt,
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use openchia_protocol::wire::Exceeded;
 
 use crate::sampler::field;
 
-/// An engine mounts the container's own cgroup here.
-pub const ROOT: &str = "/sys/fs/cgroup";
+const ROOT: &str = "/sys/fs/cgroup";
 
 #[derive(Default)]
 pub struct Cgroup {
@@ -21,15 +20,21 @@ pub struct Cgroup {
     task_events: Option<File>,
 }
 
-/// The folder of this process's cgroup. A new cgroup namespace hides it, so it is asked for first.
-pub fn own_folder() -> Option<PathBuf> {
-    let own = fs::read_to_string("/proc/self/cgroup").ok()?;
-    own.lines().find_map(|line| line.strip_prefix("0::/")).map(|path| Path::new(ROOT).join(path))
-}
-
 impl Cgroup {
+    /// A new cgroup namespace hides this process's folder, so it is asked for first.
+    pub fn of_service() -> Self {
+        let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        let folder = own.lines().find_map(|line| line.strip_prefix("0::/"));
+        folder.map(|folder| Self::open(&Path::new(ROOT).join(folder))).unwrap_or_default()
+    }
+
+    /// An engine mounts the container's own cgroup at the root.
+    pub fn of_container() -> Self {
+        Self::open(ROOT.as_ref())
+    }
+
     /// A controller that was not delegated has no files, and is left to the sampler.
-    pub fn open(folder: &Path) -> Self {
+    fn open(folder: &Path) -> Self {
         let open = |names: [&str; 2]| names.into_iter().find_map(|name| File::open(folder.join(name)).ok());
         let number = |names| open(names).and_then(|file| read(&file).trim().parse().ok());
         Self {

@@ -37,11 +37,11 @@ pub struct Confined {
 }
 
 /// Confines the worker itself, and so everything that it starts.
-pub fn confine(plan: &Plan, own_namespaces: bool) -> Result<Confined, Refused> {
-    limit_resources(plan, own_namespaces).step("set resource limits")?;
+pub fn confine(plan: &Plan, own_user_namespace: bool) -> Result<Confined, Refused> {
+    limit_resources(plan, own_user_namespace).step("set resource limits")?;
     // Before the filter, which denies this call.
     limit_cpus(plan.cpus).step("limit the CPUs")?;
-    drop_capabilities(own_namespaces).step("drop capabilities")?;
+    drop_capabilities(own_user_namespace).step("drop capabilities")?;
     // Closes /proc/1/fd, and with it the pipe, to the program.
     prctl::set_dumpable(false).step("hide the worker")?;
 
@@ -55,7 +55,7 @@ pub fn confine(plan: &Plan, own_namespaces: bool) -> Result<Confined, Refused> {
     Ok(Confined { landlock_abi: kernel_abi.unwrap_or(effective_abi as i32) as u32, ruleset })
 }
 
-fn limit_resources(plan: &Plan, own_namespaces: bool) -> nix::Result<()> {
+fn limit_resources(plan: &Plan, own_user_namespace: bool) -> nix::Result<()> {
     let at_most = |resource, most: u64| {
         let most = most.min(getrlimit(resource)?.1);
         setrlimit(resource, most, most)
@@ -64,7 +64,7 @@ fn limit_resources(plan: &Plan, own_namespaces: bool) -> nix::Result<()> {
     // At 1 the kernel also refuses to pipe a dump to the host's crash handler.
     at_most(Resource::RLIMIT_CORE, 1)?;
     // The count is by user namespace, so under an engine it would take in other containers.
-    if own_namespaces {
+    if own_user_namespace {
         // One for the worker, and one over, so that the sampler sees the ceiling being passed.
         at_most(Resource::RLIMIT_NPROC, u64::from(plan.processes) + 2)?;
     }
@@ -80,9 +80,9 @@ fn limit_cpus(cpus: u32) -> nix::Result<()> {
     sched_setaffinity(Pid::from_raw(0), &chosen)
 }
 
-fn drop_capabilities(own_namespaces: bool) -> Result<(), caps::errors::CapsError> {
+fn drop_capabilities(own_user_namespace: bool) -> Result<(), caps::errors::CapsError> {
     // Emptying the bounding set takes a capability, which an engine has already withheld.
-    if own_namespaces {
+    if own_user_namespace {
         caps::clear(None, CapSet::Bounding)?;
     }
     [CapSet::Ambient, CapSet::Inheritable, CapSet::Permitted].into_iter().try_for_each(|set| caps::clear(None, set))

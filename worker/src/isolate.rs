@@ -1,16 +1,20 @@
-//! Makes the worker PID 1 of seven new namespaces.
+//! Makes the worker PID 1 of seven new namespaces or, in a pod, takes it off the network.
 //!
 //! The process that was started stays outside as the keeper. It maps the user, waits, and on
 //! SIGTERM kills the sandbox, so that its own exit means that nothing is left.
 
 use std::{
+    collections::BTreeSet,
+    fmt::Display,
     fs,
     io::{self, PipeReader, Read, Write},
 };
 
 use nix::{
     errno::Errno,
-    sched::CloneFlags,
+    ifaddrs::getifaddrs,
+    net::if_::InterfaceFlags,
+    sched::{CloneFlags, unshare},
     sys::{
         prctl,
         signal::{SigSet, Signal, kill},
@@ -40,6 +44,37 @@ pub enum Isolation {
     Own(Mapping),
     /// An engine did both.
     Engine,
+    /// A cluster did both, and the worker has left the pod's network for one of its own.
+    Pod,
+}
+
+impl Isolation {
+    pub fn has_own_user_namespace(&self) -> bool {
+        !matches!(self, Self::Engine)
+    }
+}
+
+fn refused(cause: impl Into<io::Error>) -> Refused {
+    Refused::Namespaces(cause.into().to_string())
+}
+
+/// Ubuntu's AppArmor lets the namespaces be made, and withholds the capabilities in them.
+fn use_namespaces() -> Result<(), Refused> {
+    sethostname(HOSTNAME).and_then(|()| sys::loopback_up()).map_err(refused)
+}
+
+/// It mounts nothing, since the usual AppArmor profile of a container forbids that.
+pub fn leave_network() -> Result<Isolation, Refused> {
+    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+    unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS)
+        .map_err(refused)?;
+    write_maps("self", (uid, uid), (gid, gid)).map_err(refused)?;
+    use_namespaces().map(|()| Isolation::Pod)
+}
+
+/// The network interfaces that are up.
+pub fn interfaces() -> nix::Result<BTreeSet<String>> {
+    Ok(getifaddrs()?.filter(|it| it.flags.contains(InterfaceFlags::IFF_UP)).map(|it| it.interface_name).collect())
 }
 
 /// Returns only in the new PID 1, or with the reason that there is none.
@@ -51,7 +86,6 @@ pub fn enter(cgroup: &Cgroup) -> Result<Isolation, Refused> {
         | CloneFlags::CLONE_NEWIPC
         | CloneFlags::CLONE_NEWUTS
         | CloneFlags::CLONE_NEWCGROUP;
-    let refused = |errno: Errno| Refused::Namespaces(io::Error::from(errno).to_string());
     if geteuid().is_root() {
         setgroups(&[]).step("drop root's groups")?;
     }
@@ -64,17 +98,21 @@ pub fn enter(cgroup: &Cgroup) -> Result<Isolation, Refused> {
         let _ = announce.write_all(&[errno as u8]);
         keep(init, &signals, cgroup);
     }
-    // Ubuntu's AppArmor lets the namespaces be made, and withholds the capabilities in them.
-    sethostname(HOSTNAME).and_then(|()| sys::loopback_up()).map_err(refused)?;
+    use_namespaces()?;
     setsid().step("leave the host's session")?;
     Ok(Isolation::Own(Mapping(mapped)))
 }
 
 fn map_user(init: Pid) -> io::Result<()> {
     let (uid, gid) = if geteuid().is_root() { (NOBODY, NOBODY) } else { (geteuid().as_raw(), getegid().as_raw()) };
-    fs::write(format!("/proc/{init}/setgroups"), "deny")?;
-    fs::write(format!("/proc/{init}/gid_map"), format!("{INSIDE_ID} {gid} 1"))?;
-    fs::write(format!("/proc/{init}/uid_map"), format!("{INSIDE_ID} {uid} 1"))
+    write_maps(init, (INSIDE_ID, uid), (INSIDE_ID, gid))
+}
+
+/// Each pair is an id inside, and what it is outside.
+fn write_maps(process: impl Display, user: (u32, u32), group: (u32, u32)) -> io::Result<()> {
+    fs::write(format!("/proc/{process}/setgroups"), "deny")?;
+    fs::write(format!("/proc/{process}/gid_map"), format!("{} {} 1", group.0, group.1))?;
+    fs::write(format!("/proc/{process}/uid_map"), format!("{} {} 1", user.0, user.1))
 }
 
 fn keep(init: Pid, signals: &SigSet, cgroup: &Cgroup) -> ! {
@@ -95,7 +133,7 @@ pub fn become_mapped_user(Mapping(mut keeper): Mapping) -> Result<(), Refused> {
     let mut errno = [0];
     keeper.read_exact(&mut errno).step("hear from the keeper")?;
     if errno != [0] {
-        return Err(Refused::Namespaces(io::Error::from_raw_os_error(errno[0].into()).to_string()));
+        return Err(refused(Errno::from_raw(errno[0].into())));
     }
     let (uid, gid) = (Uid::from_raw(INSIDE_ID), Gid::from_raw(INSIDE_ID));
     setresgid(gid, gid, gid).and_then(|()| setresuid(uid, uid, uid)).step("become the sandbox's user")?;

@@ -8,6 +8,7 @@ mod furnish;
 mod isolate;
 mod net;
 mod outputs;
+mod pod;
 mod prepare;
 mod program;
 mod sampler;
@@ -28,34 +29,40 @@ use crate::{cgroup::Cgroup, isolate::Isolation, net::Authority, step::Refused};
 
 fn main() -> ExitCode {
     sys::forget_inheritance();
-    // The cgroup's files are opened first, while they are still in sight.
-    let mode = std::env::args().nth(1);
-    let cgroup = match mode.as_deref() {
-        Some("native") => Cgroup::default(),
-        Some("service") => cgroup::own_folder().map(|folder| Cgroup::open(&folder)).unwrap_or_default(),
-        Some("container") => Cgroup::open(cgroup::ROOT.as_ref()),
+    let outcome = match std::env::args().nth(1).as_deref() {
+        // The cgroup's files are opened first, while they are still in sight.
+        Some("native") => in_own_namespaces(Cgroup::default()),
+        Some("service") => in_own_namespaces(Cgroup::of_service()),
+        Some("container") => work(Ok(Isolation::Engine), Cgroup::of_container()),
+        Some("pod") => in_pod(),
+        Some("courier") => pod::courier(),
+        Some("companion") => pod::companion(),
         // A program that any image can run, for trials.
-        Some("true") => return ExitCode::SUCCESS,
-        _ => {
-            eprintln!("This is the inside of an openchia sandbox. Start one with `openchia run`.");
-            return ExitCode::FAILURE;
-        }
+        Some("true") => Ok(()),
+        _ => Err(io::Error::other("This is the inside of an openchia sandbox. Start one with `openchia run`.")),
     };
-    let isolation = if mode.as_deref() == Some("container") { Ok(Isolation::Engine) } else { isolate::enter(&cgroup) };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let outcome = runtime.map_err(Broken::from).and_then(|runtime| {
-        let outcome = runtime.block_on(serve(isolation, cgroup));
-        // Exiting ends everything in the PID namespace; tidying first would only delay that.
-        std::mem::forget(runtime);
-        outcome
-    });
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(broken) => {
-            eprintln!("{broken}");
-            ExitCode::FAILURE
-        }
-    }
+    outcome.inspect_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn in_own_namespaces(cgroup: Cgroup) -> io::Result<()> {
+    work(isolate::enter(&cgroup), cgroup)
+}
+
+fn in_pod() -> io::Result<()> {
+    let door = pod::Door::open()?;
+    let isolation = isolate::leave_network();
+    door.take_stream()?;
+    // Its sockets must stay open until the last word has been written.
+    std::mem::forget(door);
+    work(isolation, Cgroup::of_container())
+}
+
+fn work(isolation: Result<Isolation, Refused>, cgroup: Cgroup) -> io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(serve(isolation, cgroup));
+    // Exiting ends everything in the PID namespace; tidying first would only delay that.
+    std::mem::forget(runtime);
+    outcome.map_err(io::Error::other)
 }
 
 async fn serve(isolation: Result<Isolation, Refused>, cgroup: Cgroup) -> Result<(), Broken> {

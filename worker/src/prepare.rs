@@ -16,7 +16,7 @@ use crate::{
     cgroup::{Cgroup, FirstToDie},
     confine::confine,
     furnish,
-    isolate::Isolation,
+    isolate::{self, Isolation},
     net::{Authority, Network},
     program::Held,
     step::{Refused, Step},
@@ -35,13 +35,15 @@ pub struct Prepared {
 pub fn prepare(plan: &Plan, isolation: Isolation, authority: Authority, cgroup: Cgroup) -> Result<Prepared, Refused> {
     umask(Mode::from_bits_truncate(0o022));
 
-    let own_namespaces = matches!(isolation, Isolation::Own(_));
+    let (own_view, own_user) = (matches!(isolation, Isolation::Own(_)), isolation.has_own_user_namespace());
+    let mut interfaces = None;
     match isolation {
         Isolation::Own(mapping) => view::build(plan, mapping).and_then(|()| furnish::login().step("write /etc"))?,
         Isolation::Engine => furnish::link_file_inputs(plan).step("link the inputs")?,
+        Isolation::Pod => interfaces = Some(isolate::interfaces().step("list the network interfaces")?),
     }
     furnish::essentials(&authority).step("write the CA and the Python module")?;
-    if own_namespaces {
+    if own_view {
         view::seal()?;
     }
 
@@ -59,9 +61,9 @@ pub fn prepare(plan: &Plan, isolation: Isolation, authority: Authority, cgroup: 
     }
 
     // Low ports need a capability that the next step drops.
-    let network = Network::bind(&plan.tls_ports, authority, own_namespaces).step("listen on loopback")?;
+    let network = Network::bind(&plan.tls_ports, authority, own_view).step("listen on loopback")?;
     let preference = cgroup.memory_max.and_then(|_| FirstToDie::for_children());
-    let confined = confine(plan, own_namespaces)?;
+    let confined = confine(plan, own_user)?;
     let held = Held::fork(plan, confined.ruleset)?;
     drop(preference);
 
@@ -73,6 +75,7 @@ pub fn prepare(plan: &Plan, isolation: Isolation, authority: Authority, cgroup: 
         status: fs::read_to_string(format!("/proc/{}/status", held.pid)).step("read the program's status")?,
         cgroup_memory: cgroup.memory_max,
         cgroup_processes: cgroup.tasks_max,
+        interfaces,
     };
     Ok(Prepared { held, network, cgroup, workspace, confinement })
 }

@@ -1,7 +1,7 @@
 //! The system calls that have no safe wrapper.
 
 use std::{
-    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
     path::Path,
 };
 
@@ -19,6 +19,12 @@ pub fn forget_inheritance() {
     // SAFETY: this runs first in `main`, when nothing owns a descriptor above 2.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
     (1..=64).filter(|signal| *signal != libc::SIGPIPE).for_each(default_signal);
+}
+
+/// Puts a descriptor that nothing owns in the place of stdin, stdout or stderr.
+pub fn replace_standard(from: RawFd, to: RawFd) -> nix::Result<()> {
+    // SAFETY: neither call takes a pointer, `to` stays open, and nothing else knows `from`.
+    Errno::result(unsafe { libc::dup2(from, to).min(libc::close(from)) }).map(drop)
 }
 
 pub fn default_signal(signal: libc::c_int) {

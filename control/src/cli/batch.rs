@@ -25,7 +25,7 @@ pub struct Crowd {
     /// How many runs at once; as many as there are CPUs unless given
     #[arg(long, short, value_name = "N")]
     jobs: Option<NonZeroU16>,
-    /// Keep this many containers of each kind started and waiting
+    /// Keep this many containers or pods of each kind started and waiting
     #[arg(long, value_name = "N", default_value_t = 2)]
     warm: u8,
     #[command(flatten)]

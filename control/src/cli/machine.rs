@@ -1,11 +1,12 @@
-//! `doctor`, `models`, `completions` and `man`.
+//! `doctor`, `kubernetes`, `models`, `completions` and `man`.
 
 use std::path::PathBuf;
 
-use clap::{Args, CommandFactory};
+use clap::{Args, CommandFactory, ValueEnum};
 use openchia::{
     Error, OnFile,
     doctor::{Health, diagnose},
+    launch::{self, choice::Choice},
     terminal::escape_lines,
 };
 use openchia_broker::model::probe;
@@ -15,10 +16,37 @@ use serde_json::json;
 use super::{
     Cli, Exit, Shell,
     print::{self, Table},
+    run::EXECUTOR_VARIABLE,
 };
 
 #[derive(Args)]
-pub struct Doctor {}
+pub struct Doctor {
+    /// With kubernetes, also try a pod in the cluster
+    #[arg(long, env = EXECUTOR_VARIABLE, default_value = "auto")]
+    executor: Choice,
+}
+
+#[derive(Args)]
+pub struct Kubernetes {
+    file: ClusterFile,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ClusterFile {
+    /// The least Role that works
+    Role,
+    /// The seccomp profile that a `restricted` namespace needs on its nodes
+    Seccomp,
+}
+
+impl Kubernetes {
+    pub fn print(&self) -> Exit {
+        match self.file {
+            ClusterFile::Role => print::text(launch::role()),
+            ClusterFile::Seccomp => print::text(launch::SECCOMP_PROFILE),
+        }
+    }
+}
 
 #[derive(Args)]
 pub struct Models {
@@ -43,7 +71,7 @@ pub struct Man {
 
 impl Doctor {
     pub async fn run(self, shell: &Shell) -> Exit {
-        let diagnosis = diagnose(&shell.home).await;
+        let diagnosis = diagnose(&shell.home, self.executor).await;
         if shell.json {
             print::json(&diagnosis)?;
         } else {
@@ -58,6 +86,10 @@ impl Doctor {
             );
             match diagnosis.auto.filter(|_| diagnosis.can_run) {
                 Some(executor) => print::line(format_args!("Runs work here: `auto` takes {executor}. {problems}."))?,
+                None if diagnosis.can_run => print::line(format_args!("Runs work in the cluster. {problems}."))?,
+                None if diagnosis.auto.is_some() && self.executor != Choice::Auto => {
+                    print::line(format_args!("Nothing can run with this executor yet. {problems}."))?
+                }
                 None => print::line(format_args!("Nothing can run here yet. {problems}."))?,
             };
         }

@@ -124,6 +124,8 @@ enum Command {
     Key(ledger::Key),
     /// Try each executor, and check the config, credentials and store
     Doctor(machine::Doctor),
+    /// Print a file that a cluster needs
+    Kubernetes(machine::Kubernetes),
     /// List the model routes, and test them
     Models(machine::Models),
     /// Print shell completions
@@ -198,6 +200,7 @@ fn parse() -> Result<Cli, clap::Error> {
 async fn dispatch(Cli { command, json }: Cli, home: Home, config: Result<Config>, supply: Supply) -> Exit {
     let config = match &command {
         Command::Completions(arguments) => return arguments.print(),
+        Command::Kubernetes(arguments) => return arguments.print(),
         Command::Man(arguments) => return arguments.print(),
         Command::Schema(arguments) => return arguments.print(),
         Command::Init(arguments) => return arguments.run(&home, json),
@@ -245,7 +248,7 @@ async fn dispatch(Cli { command, json }: Cli, home: Home, config: Result<Config>
         Command::Key(arguments) => arguments.run(shell).await,
         Command::Doctor(arguments) => arguments.run(shell).await,
         Command::Models(arguments) => arguments.run(shell).await,
-        Command::Completions(_) | Command::Man(_) | Command::Schema(_) | Command::Init(_) => {
+        Command::Completions(_) | Command::Kubernetes(_) | Command::Man(_) | Command::Schema(_) | Command::Init(_) => {
             unreachable!("they returned above")
         }
     }

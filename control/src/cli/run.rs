@@ -29,7 +29,7 @@ use super::{
     print, receipt,
 };
 
-const EXECUTOR_VARIABLE: &str = "OPENCHIA_RUN_EXECUTOR";
+pub const EXECUTOR_VARIABLE: &str = "OPENCHIA_RUN_EXECUTOR";
 
 #[derive(Args)]
 pub struct Run {
@@ -100,7 +100,7 @@ pub struct Launch {
 
 #[derive(Args)]
 pub struct Where {
-    /// auto, systemd, native or container
+    /// auto, systemd, native, container or kubernetes
     #[arg(long, env = EXECUTOR_VARIABLE, default_value = "auto")]
     executor: Choice,
     /// Run in this image, unless the package names its own

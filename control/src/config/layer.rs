@@ -20,6 +20,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 use url::Url;
 
+use super::Kubernetes;
 use crate::{Error, Result, approval::SshKey, yaml};
 
 /// Other programs share the file, so other top-level keys are not ours to judge.
@@ -62,6 +63,8 @@ pub struct Layer {
     pub worker: Option<PathBuf>,
     /// An image with Rust, in which the engine builds its worker.
     pub worker_builder: Option<String>,
+    #[serde(deserialize_with = "or_default")]
+    pub kubernetes: Kubernetes,
     #[serde(deserialize_with = "or_default")]
     pub registries: Registries,
     /// A credential that holds the signing key.

@@ -1,5 +1,6 @@
 //! The operator's word: the built-in floor, the system's config and the user's, each narrowing the one above.
 
+mod kubernetes;
 mod layer;
 mod narrow;
 
@@ -10,6 +11,7 @@ use std::{
     sync::Arc,
 };
 
+pub use kubernetes::Kubernetes;
 pub use layer::{File, Registry};
 use layer::{Layer, Text};
 pub use narrow::{Origin, Setting};
@@ -55,6 +57,7 @@ pub struct HostSettings {
     pub min_landlock_abi: u32,
     pub worker: Option<PathBuf>,
     pub worker_builder: Option<String>,
+    pub kubernetes: Kubernetes,
     pub registries: Registries,
     pub signing_key: Option<Name>,
     pub trusted_keys: Vec<PathBuf>,

@@ -12,7 +12,7 @@ use openchia_protocol::{
 };
 use serde::Serialize;
 
-use super::{FLOOR, HostSettings, Registries, layer::Layer};
+use super::{FLOOR, HostSettings, Kubernetes, Registries, layer::Layer};
 
 keywords!(Origin, "an origin" { BuiltIn = "built-in", System = "system", User = "user" });
 
@@ -120,6 +120,36 @@ impl Narrower<'_> {
         chosen.collect()
     }
 
+    /// Each key that the system sets stands.
+    fn kubernetes(&mut self, system: Kubernetes, user: Kubernetes) -> Kubernetes {
+        macro_rules! key {
+            ($key:ident, $default:expr, $show:expr) => {{
+                let layers =
+                    [system.$key, user.$key].map(|value| (value != Kubernetes::default().$key).then_some(value));
+                let value = layers[0].clone().or(layers[1].clone());
+                let texts = || [&layers[0], &layers[1], &value].map(|value| value.clone().map($show));
+                self.note(concat!("kubernetes.", stringify!($key)), $default, texts);
+                value.unwrap_or_default()
+            }};
+        }
+        fn one(value: Option<impl Display>) -> String {
+            value.iter().map(ToString::to_string).collect()
+        }
+        Kubernetes {
+            context: key!(context, "the kubeconfig's current one", one),
+            namespace: key!(namespace, "the context's", one),
+            node_selector: key!(node_selector, "[]", |it| joined(
+                it.iter().map(|(key, value)| format!("{key}={value}"))
+            )),
+            tolerations: key!(tolerations, "[]", |it| joined(it.iter().map(|it| it.key.as_deref().unwrap_or("any")))),
+            image_pull_secrets: key!(image_pull_secrets, "[]", joined),
+            runtime_class: key!(runtime_class, "none", one),
+            seccomp_profile: key!(seccomp_profile, "none", one),
+            cpu_request_percent: key!(cpu_request_percent, Kubernetes::default().cpu_request_percent(), one),
+            start_timeout: key!(start_timeout, Kubernetes::default().start_timeout(), one),
+        }
+    }
+
     fn limits(&mut self, system: SomeLimits, user: SomeLimits) -> SomeLimits {
         let value = system.lowest(&user);
         for ceiling in Ceiling::ALL.iter().copied() {
@@ -171,6 +201,7 @@ pub fn effective(system: Option<Layer>, user: Layer, trace: Option<&mut Vec<Sett
         worker_builder: narrow.choice("worker_builder", both!(worker_builder), |_| !is_managed, String::clone),
         signing_key: narrow.choice("signing_key", both!(signing_key), |_| true, Name::to_string),
         trusted_keys: narrow.paths("trusted_keys", both!(trusted_keys)),
+        kubernetes: narrow.kubernetes(system.kubernetes, user.kubernetes),
         registries: Registries {
             images: narrow.list("registries.images", "the large public ones", both!(registries.images)),
             pypi: narrow.list("registries.pypi", clients, both!(registries.pypi)),

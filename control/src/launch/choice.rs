@@ -67,9 +67,17 @@ impl Site {
         match image {
             Some(image) => Ok(Some(image.digest)),
             None if self.takes_container(home, config, false)? => {
-                super::image_digest(config, &self.default_image).await.map(Some)
+                self.look_up(home, config, &self.default_image).await.map(Some)
             }
             None => Ok(None),
+        }
+    }
+
+    /// The digest that a reference stands for, to the cluster if one was named and else to the engine.
+    pub async fn look_up(&self, home: &Home, config: &Config, reference: &str) -> Result<Digest> {
+        match self.executor {
+            Choice::Named(Executor::Kubernetes) => super::kubernetes::image_digest(home, config, reference).await,
+            _ => super::container::image_digest(config, reference).await,
         }
     }
 }
@@ -83,8 +91,8 @@ pub struct Candidates {
 impl Choice {
     pub fn candidates(self, home: &Home, config: &Config, has_image: bool) -> Result<Candidates> {
         let mut candidates = Candidates { to_try: Vec::new(), passed_over: BTreeMap::new() };
-        let obstacle = |executor| match executor {
-            Executor::Container => None,
+        let obstacle = |executor: Executor| match executor {
+            _ if executor.takes_an_image() => None,
             _ if has_image => {
                 Some(Error::input("the package has an `image`").next("use the container executor, or remove `image`"))
             }

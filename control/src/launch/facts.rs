@@ -63,6 +63,13 @@ impl Inspection {
         }
     }
 
+    /// What the worker found to be its container's limit of memory or of processes.
+    pub fn cgroup(&mut self, ceiling: Ceiling, most: Option<u64>) {
+        let name = if ceiling == Ceiling::Memory { "cgroup_memory.max" } else { "cgroup_pids.max" };
+        self.held_by_kernel(ceiling, most.is_some());
+        self.note(Source::Reported, name, most.map_or("not delegated".into(), |most| most.to_string()));
+    }
+
     /// Checks the `/proc/PID/status` of the process that will become the program.
     pub fn check_status(&mut self, source: Source, status: &str, cpus: u32) -> Result<()> {
         let field = |key| status_field(status, key);

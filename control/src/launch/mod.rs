@@ -6,18 +6,23 @@ mod facts;
 #[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
 mod kernel;
+mod kubernetes;
+mod packing;
 mod pool;
+mod reference;
 pub mod worker;
 
 use std::{
     ffi::OsString,
+    fmt,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-pub use container::{WORKER_FILE as WORKER_IN_CONTAINER, default_image, image_digest, remove_unused_volumes};
+pub use container::{default_image, remove_unused_volumes};
 pub use facts::Inspection;
-use futures_util::future::BoxFuture;
+use futures_util::{StreamExt, future::BoxFuture};
+pub use kubernetes::{SECCOMP_PROFILE, missing_permissions, role};
 use openchia_protocol::{
     Digest,
     evidence::{Executor, Runtime},
@@ -26,7 +31,15 @@ use openchia_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Result, config::Config, home::Home, package::ImageLock, runtime::HostRuntime, store::live::Marker};
+use crate::{
+    Error, Fault, Result,
+    config::Config,
+    home::Home,
+    package::ImageLock,
+    runtime::{HostRuntime, SYSTEM_PATH},
+    store::live::{Marker, Note},
+    terminal::note_rarely,
+};
 
 /// What a launcher is asked for.
 pub struct Order<'a> {
@@ -52,11 +65,53 @@ pub struct Owner<'a> {
     pub home: &'a Home,
     pub marker: &'a Marker,
     pub name: &'a str,
+    /// `None` for one that is started ahead, which nobody waits for.
+    supply: Option<&'a Supply>,
 }
 
 impl<'a> Order<'a> {
     pub fn owner(&self) -> Owner<'a> {
-        Owner { home: self.home, marker: self.marker, name: self.name }
+        Owner { home: self.home, marker: self.marker, name: self.name, supply: Some(self.supply) }
+    }
+
+    fn image_reference(&self) -> &'a str {
+        self.image.map_or(self.default_image, |lock| &lock.reference)
+    }
+}
+
+impl Owner<'_> {
+    /// Shows why its sandbox has not started, or with `None` that the wait is over.
+    fn wait(&self, reason: Option<&str>) -> Result<()> {
+        reason.inspect(|reason| note_rarely(format!("waiting: {reason}")));
+        self.marker.note(&Note::Waiting(reason.map(Into::into)))
+    }
+
+    /// Sandboxes that are started ahead give way to those that a run waits for.
+    fn make_room(&self, reason: &str) -> Result<()> {
+        self.supply.ok_or_else(|| Error::machine(reason))?.pool.iter().for_each(pool::Pool::make_room);
+        Ok(())
+    }
+}
+
+/// An image's `NAME=VALUE` entries, as a program gets them.
+fn image_variables<'a>(entries: impl Iterator<Item = &'a str>) -> Vec<(String, OsString)> {
+    let own = entries.filter_map(|entry| entry.split_once('=')).filter(|(name, _)| *name != "HOME");
+    [("PATH", SYSTEM_PATH)].into_iter().chain(own).map(|(name, value)| (name.into(), value.into())).collect()
+}
+
+/// The start of what a worker wrote to its stderr.
+#[derive(Default)]
+struct LastWords(Vec<u8>);
+
+impl LastWords {
+    fn add(&mut self, more: &[u8]) {
+        self.0.extend(more.iter().take(1024 - self.0.len()));
+    }
+}
+
+impl fmt::Display for LastWords {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        String::from_utf8_lossy(&self.0).trim().fmt(f)
     }
 }
 
@@ -127,6 +182,16 @@ pub struct Started {
 }
 
 pub trait Sandbox: Send {
+    /// Sends the snapshots, to a sandbox that was made without them.
+    fn deliver<'a>(&'a mut self, _: &'a [Snapshot]) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
+
+    /// What to do when the worker may not make namespaces.
+    fn namespace_fix(&self) -> String {
+        "`openchia doctor` says how to allow them".into()
+    }
+
     /// Reads the facts from the kernel or the engine, and refuses if a protection is missing.
     fn inspect<'a>(&'a mut self, reported: &'a Confinement) -> BoxFuture<'a, Result<Inspection>>;
 
@@ -144,7 +209,19 @@ pub trait Sandbox: Send {
 
 pub enum Death {
     Ceiling(Exceeded),
+    /// It was taken away, or the way to it was, so another may do better.
+    Lost(String),
     Other(String),
+}
+
+impl Death {
+    pub fn before_ready(self) -> Error {
+        match self {
+            Self::Lost(cause) => Error::new(Fault::Lost, cause),
+            Self::Other(cause) => Error::machine(format_args!("the worker ended before it was ready: {cause}")),
+            Self::Ceiling(_) => Error::input("the worker itself does not fit the limits").next("raise `limits.memory`"),
+        }
+    }
 }
 
 /// Something that outlives a killed host. A process or a unit does not: it ends with the pipe.
@@ -152,14 +229,35 @@ pub enum Death {
 #[serde(rename_all = "snake_case")]
 pub enum Leftover {
     Container { engine: String, name: String },
+    Pod(kubernetes::Place),
 }
 
 impl Leftover {
+    /// The address of the engine or the cluster that has it.
+    pub fn keeper(&self) -> &str {
+        match self {
+            Self::Container { engine, .. } => engine,
+            Self::Pod(place) => &place.cluster.server,
+        }
+    }
+
+    pub fn is_of(&self, sandbox: &str) -> bool {
+        let (Self::Container { name, .. } | Self::Pod(kubernetes::Place { name, .. })) = self;
+        format!("{name}-").starts_with(&format!("openchia-{sandbox}-"))
+    }
+
     pub async fn remove(&self) -> Result<()> {
         match self {
             Self::Container { engine, name } => container::remove_leftover(engine, name).await,
+            Self::Pod(place) => place.remove().await,
         }
     }
+}
+
+/// False if one of them may still be there.
+pub async fn remove_all(leftovers: Vec<Leftover>) -> bool {
+    let removals = futures_util::stream::iter(leftovers).map(|it| async move { it.remove().await.is_ok() });
+    removals.buffer_unordered(8).all(std::future::ready).await
 }
 
 pub async fn start(executor: Executor, order: &Order<'_>) -> Result<Started> {
@@ -167,14 +265,15 @@ pub async fn start(executor: Executor, order: &Order<'_>) -> Result<Started> {
         Executor::Native => kernel::native::start(order),
         Executor::Systemd => kernel::systemd::start(order).await,
         Executor::Container => container::start(order).await,
+        Executor::Kubernetes => kubernetes::start(order).await,
     }
 }
 
 /// Why a launcher cannot work here, if that is known without starting anything.
-pub fn obstacle(executor: Executor) -> Option<crate::Error> {
+pub fn obstacle(executor: Executor) -> Option<Error> {
     match executor {
         Executor::Native => kernel::native::obstacle(),
         Executor::Systemd => kernel::systemd::obstacle(),
-        Executor::Container => None,
+        Executor::Container | Executor::Kubernetes => None,
     }
 }

@@ -7,11 +7,15 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use openchia_protocol::{Digest, evidence::Source, wire::Confinement};
+use openchia_protocol::{
+    Digest,
+    evidence::Source,
+    wire::{Confinement, Snapshot},
+};
 use tokio::runtime::Handle;
-use tokio_util::task::TaskTracker;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Death, Inspection, Owner, Sandbox, Started};
+use super::{Death, Inspection, Owner, Sandbox, Started, remove_all};
 use crate::{
     Result,
     home::{Home, random_id},
@@ -22,6 +26,9 @@ use crate::{
 /// Kinds of sandbox that are remembered, and of those how many are kept warm.
 const MAX_KINDS: usize = 64;
 const MAX_WARM_KINDS: usize = 4;
+const CROWDED_FOR: Duration = Duration::from_secs(60);
+/// How long one that is on its way may take to arrive, and so be removed cleanly.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(3);
 const MAX_IDLE: Duration = Duration::from_secs(600);
 
 /// Starts one more sandbox of a kind.
@@ -36,6 +43,9 @@ struct Inner {
     /// Their connections must outlive the run that asked for them, so they are on a thread of their own.
     runtime: Handle,
     work: TaskTracker,
+    closing: CancellationToken,
+    /// When a run last had to wait for room.
+    crowded: Mutex<Option<Instant>>,
     /// The latest first.
     kinds: Mutex<VecDeque<Kind>>,
 }
@@ -56,6 +66,8 @@ impl Pool {
             size,
             runtime: runtime.handle().clone(),
             work: TaskTracker::new(),
+            closing: CancellationToken::new(),
+            crowded: Mutex::default(),
             kinds: Mutex::default(),
         };
         let pool = Self(inner.into());
@@ -77,7 +89,7 @@ impl Pool {
         let (mut found, wanted) = {
             let mut kinds = lock(&self.0.kinds);
             let known = kinds.iter().position(|kind| kind.key == key).and_then(|place| kinds.remove(place));
-            let size = if (known.is_some() || is_common) && !self.0.work.is_closed() { self.0.size } else { 0 };
+            let size = if (known.is_some() || is_common) && self.may_grow() { self.0.size } else { 0 };
             let mut kind = known.unwrap_or(Kind { key, used: Instant::now(), ready: VecDeque::new(), coming: 0 });
             let found = kind.ready.pop_front();
             let wanted = size.saturating_sub(kind.ready.len() + kind.coming);
@@ -109,24 +121,45 @@ impl Pool {
             // A marker of its own lets the next command remove it, should this process be killed.
             let name = random_id();
             let marker = Marker::create(&self.0.home, &name)?;
-            let started = recipe(Owner { home: &self.0.home, marker: &marker, name: &name }).await?;
+            let starting = recipe(Owner { home: &self.0.home, marker: &marker, name: &name, supply: None });
+            let started = match self.0.closing.run_until_cancelled(starting).await {
+                Some(Ok(started)) => started,
+                unfinished => {
+                    // One that was cut short may yet appear, so its marker stays for the next command.
+                    if remove_all(marker.leftovers()).await && unfinished.is_some() {
+                        marker.remove()?;
+                    }
+                    return Err(crate::Error::machine("it did not start"));
+                }
+            };
             Ok::<_, crate::Error>(Started {
                 sandbox: Box::new(Pooled { own: started.sandbox, marker, pool: self.clone() }),
                 ..started
             })
         };
-        let mut started = if self.0.work.is_closed() { None } else { start.await.ok() };
+        let mut started = if self.may_grow() { start.await.ok() } else { None };
         if let Some(kind) = lock(&self.0.kinds).iter_mut().find(|kind| kind.key == key) {
             kind.coming = kind.coming.saturating_sub(1);
-            kind.ready.extend(started.take_if(|_| !self.0.work.is_closed()));
+            kind.ready.extend(started.take_if(|_| self.may_grow()));
         }
         drop(started.map(|unwanted| unwanted.sandbox.remove()));
+    }
+
+    fn may_grow(&self) -> bool {
+        !self.0.work.is_closed() && lock(&self.0.crowded).is_none_or(|when| when.elapsed() > CROWDED_FOR)
+    }
+
+    pub fn make_room(&self) {
+        *lock(&self.0.crowded) = Some(Instant::now());
+        lock(&self.0.kinds).iter_mut().for_each(discard);
     }
 
     /// Completes when nothing of the pool is left.
     pub async fn close(&self) {
         self.0.work.close();
-        lock(&self.0.kinds).iter_mut().for_each(discard);
+        self.make_room();
+        let _ = tokio::time::timeout(CLOSING_PATIENCE, self.0.work.wait()).await;
+        self.0.closing.cancel();
         self.0.work.wait().await;
     }
 }
@@ -142,6 +175,14 @@ struct Pooled {
 }
 
 impl Sandbox for Pooled {
+    fn deliver<'a>(&'a mut self, snapshots: &'a [Snapshot]) -> BoxFuture<'a, Result<()>> {
+        self.own.deliver(snapshots)
+    }
+
+    fn namespace_fix(&self) -> String {
+        self.own.namespace_fix()
+    }
+
     fn inspect<'a>(&'a mut self, reported: &'a Confinement) -> BoxFuture<'a, Result<Inspection>> {
         async {
             let mut found = self.own.inspect(reported).await?;

@@ -16,6 +16,26 @@ use crate::{
 static CARRIED: &[(&str, Digest, &[u8])] = include!(concat!(env!("OUT_DIR"), "/workers.rs"));
 pub(super) static SOURCE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/worker-source.tar"));
 
+pub const FILE_NAME: &str = "openchia-worker";
+
+/// Rust's name for what engines and clusters call an architecture.
+pub fn architecture_named(name: &str) -> String {
+    name.replace("amd64", "x86_64").replace("arm64", "aarch64")
+}
+
+pub fn carried_bytes(architecture: &str) -> Option<(Digest, &'static [u8])> {
+    CARRIED.iter().find(|(carried, ..)| *carried == architecture).map(|(_, digest, bytes)| (*digest, *bytes))
+}
+
+/// The first program of a pod, which a worker has in a section of its own.
+pub fn stub_of(worker: &[u8]) -> Result<&[u8]> {
+    let file = elf::ElfBytes::<elf::endian::AnyEndian>::minimal_parse(worker).ok();
+    let stub = file.and_then(|file| file.section_data(&file.section_header_by_name(".openchia.stub").ok()??).ok());
+    stub.map(|(bytes, _)| bytes).ok_or_else(|| {
+        crate::Error::machine("this openchia's worker has no stub").next("build both from the same source")
+    })
+}
+
 pub struct Worker {
     pub file: PathBuf,
     pub digest: Digest,
@@ -28,17 +48,17 @@ impl Worker {
 
     /// Unpacks the worker for an architecture into the cache, once.
     pub fn carried(home: &Home, architecture: &str) -> Result<Option<Self>> {
-        let Some((_, digest, bytes)) = CARRIED.iter().find(|(carried, ..)| *carried == architecture) else {
-            return Ok(None);
-        };
-        let file = home.cache("workers").join(digest.hex()).join("openchia-worker");
-        if !fs::metadata(&file).is_ok_and(|found| found.len() == bytes.len() as u64) {
+        let Some((digest, bytes)) = carried_bytes(architecture) else { return Ok(None) };
+        let file = home.cache("workers").join(digest.hex()).join(FILE_NAME);
+        match fs::metadata(&file) {
             // A parallel command may be sending its copy to an engine, so a whole one is never replaced.
-            let _ =
-                fs::metadata(&file).map(|found| (found.len() != bytes.len() as u64).then(|| fs::remove_file(&file)));
-            write_once(&file, bytes, 0o555)?;
+            Ok(found) if found.len() == bytes.len() as u64 => {}
+            found => {
+                let _ = found.and_then(|_| fs::remove_file(&file));
+                write_once(&file, bytes, 0o555)?;
+            }
         }
-        Ok(Some(Self { file, digest: *digest }))
+        Ok(Some(Self { file, digest }))
     }
 
     pub fn is_carried(digest: Digest) -> bool {

@@ -5,7 +5,13 @@ use std::path::Path;
 use openchia_protocol::{Digest, manifest::known_version};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, config::Config, home::write_whole, launch, yaml};
+use crate::{
+    Error, Result,
+    config::Config,
+    home::{Home, write_whole},
+    launch::choice::Site,
+    yaml,
+};
 
 pub const FILE_NAME: &str = "openchia.lock";
 
@@ -41,12 +47,12 @@ impl ImageLock {
         })
     }
 
-    pub(super) async fn pin(config: &Config, source: &Path, reference: &str) -> Result<Self> {
+    pub(super) async fn pin(home: &Home, config: &Config, site: &Site, source: &Path, reference: &str) -> Result<Self> {
         if let Some(pinned) = Self::read(source, reference)? {
             return Ok(pinned);
         }
         config.host.may_fetch(format_args!("the image {reference}"))?;
-        let digest = launch::image_digest(config, reference).await?;
+        let digest = site.look_up(home, config, reference).await?;
         let text = format!(
             "# Written by `openchia build`. Delete it to take the newest image.\nversion: 1\nimage:\n  reference: \"{reference}\"\n  digest: {digest}\n"
         );

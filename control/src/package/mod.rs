@@ -79,7 +79,7 @@ impl Package {
         let manifest: Manifest = yaml::parse(&text, &manifest_file)?;
         let mut image = None;
         if let Some(reference) = &manifest.image {
-            image = Some(ImageLock::pin(config, source, reference).await?);
+            image = Some(ImageLock::pin(home, config, site, source, reference).await?);
         }
         dependencies::lock(&Workshop { home, config, site, manifest: &manifest, image: image.as_ref() }, source)
             .await?;

@@ -53,7 +53,7 @@ pub fn scan(package: &Package) -> Result<Scan> {
         content.clear();
         File::open(&path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut content)).on("read", &path)?;
         done += content.len() as u64;
-        meter.show(done, done);
+        meter.show(done, None);
         let mut found = |severity, rule: &str, at: usize, what: &str| {
             let line = content[..at].iter().filter(|byte| **byte == b'\n').count() as u64 + 1;
             findings.push(Finding { severity, rule: rule.into(), file: file.to_string(), line, what: what.into() });

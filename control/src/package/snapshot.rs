@@ -365,7 +365,7 @@ impl<'a> Draft<'a> {
                 Origin::Blob(_) | Origin::Stored(_) => continue,
                 Origin::Content(content) => Node::File { digest: Digest::of(content), executable: false },
                 Origin::Disk(path, metadata) => {
-                    meter.show(done, self.bytes);
+                    meter.show(done, Some(self.bytes));
                     done += metadata.len();
                     Node::File { digest: digests.of(path, metadata)?, executable: is_executable(metadata) }
                 }
@@ -436,7 +436,7 @@ impl<'a> Draft<'a> {
                     hasher.update(&buffer[..length]);
                     to.write_all(&buffer[..length])?;
                     done += length as u64;
-                    meter.show(done, self.bytes);
+                    meter.show(done, Some(self.bytes));
                 }
                 to.set_permissions(Permissions::from_mode(if *executable { 0o555 } else { 0o444 }))
             };

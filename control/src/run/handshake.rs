@@ -108,6 +108,7 @@ async fn attempt(
 
 async fn shake_hands(started: &mut Started, order: &Order<'_>, plan: &Plan) -> Result<Inspection, Failure> {
     let out_of_turn = |message: Control| Failure::Ended(invalid(Violation::OutOfTurn(message.name())));
+    started.sandbox.deliver(order.snapshots).await?;
     match hear(started, HELLO_PATIENCE, &order.limits).await? {
         Control::Hello { version: VERSION } => {}
         Control::Hello { version } => return Err(Failure::Ended(invalid(Violation::Version(version)))),
@@ -118,7 +119,7 @@ async fn shake_hands(started: &mut Started, order: &Order<'_>, plan: &Plan) -> R
     started.link.send(Control::Prepare(plan.into()));
     let reported = match hear(started, READY_PATIENCE, &order.limits).await? {
         Control::Ready(reported) => reported,
-        Control::Refused(refusal) => return Err(explain(refusal, order).into()),
+        Control::Refused(refusal) => return Err(explain(refusal, &*started.sandbox, order).into()),
         other => return Err(out_of_turn(other)),
     };
     let mut inspection = started.sandbox.inspect(&reported).await?;
@@ -133,14 +134,14 @@ async fn hear(started: &mut Started, patience: Duration, limits: &Limits) -> Res
         Err(Broken::Violation(violation)) => Err(Failure::Ended(invalid(violation))),
         Err(Broken::Closed | Broken::Io(_)) => Err(match started.sandbox.cause_of_death().await {
             Death::Ceiling(exceeded) => Failure::Ended(endings::at_ceiling(exceeded, limits, None)),
-            Death::Other(cause) => Error::machine(format_args!("the worker ended before it was ready: {cause}")).into(),
+            other => other.before_ready().into(),
         }),
     }
 }
 
-fn explain(refusal: Refusal, order: &Order<'_>) -> Error {
+fn explain(refusal: Refusal, sandbox: &dyn Sandbox, order: &Order<'_>) -> Error {
     match &refusal {
-        Refusal::Namespaces(_) => Error::machine(refusal).next("`openchia doctor` says how to allow them"),
+        Refusal::Namespaces(_) => Error::machine(refusal).next(sandbox.namespace_fix()),
         Refusal::Confinement { .. } => {
             Error::machine(refusal).next("`openchia doctor` shows what each executor can give here")
         }

@@ -327,7 +327,7 @@ impl Session {
             Parting::Died => match (self.verdict, sandbox.cause_of_death().await) {
                 (Some(verdict), _) => verdict,
                 (None, Death::Ceiling(exceeded)) => at_ceiling(exceeded, &self.limits, None),
-                (None, Death::Other(cause)) => {
+                (None, Death::Lost(cause) | Death::Other(cause)) => {
                     Ending::because(Status::Interrupted, format!("the worker ended without its end frame: {cause}"))
                 }
             },

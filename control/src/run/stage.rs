@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use futures_util::future::BoxFuture;
+use futures_util::FutureExt;
 use openchia_broker::{Broker, Progress};
 use openchia_protocol::{
     episode::Access,
@@ -28,16 +28,13 @@ use super::{
     session::{self, Attendance},
 };
 use crate::{
-    Error, Result,
+    Error, Fault, Result,
     config::Config,
     home::Home,
-    launch::{Order, Supply, choice::Candidates},
+    launch::{self, Order, Supply, choice::Candidates},
     lock,
     runtime::HostRuntime,
-    store::{
-        journal::Journal,
-        live::{Marker, Note},
-    },
+    store::{journal::Journal, live::Marker},
     workspace,
 };
 
@@ -200,7 +197,10 @@ impl Stage {
             .as_ref()
             .map_or(Access::None, |_| part.episode.map_or(Access::Write, |episode| episode.workspace));
         let workspace = self.workspace.as_ref().filter(|_| access != Access::None);
-        let failed = |error: Error| (Ending::because(Status::Failed, error.in_full()), Some(error));
+        let failed = |error: Error| {
+            let status = if error.fault == Fault::Lost { Status::Interrupted } else { Status::Failed };
+            (Ending::because(status, error.in_full()), Some(error))
+        };
         match workspace.filter(|_| part.episode.is_some()).map(|workspace| workspace.diff_input()).transpose() {
             Ok(diff) => role.inputs.extend(diff),
             Err(error) => return failed(error),
@@ -241,12 +241,9 @@ impl Stage {
         let mut ready = match launched {
             Ok(ready) => ready,
             Err(failure) => {
-                // A launch that was cut short may have left something, which the next command looks for.
-                let is_clean = !self.marker.notes().any(|note| matches!(note, Note::Leftover(_)));
-                self.remove(
-                    Box::pin(async move { is_clean.then_some(()).ok_or(Error::machine("it may have left something")) }),
-                    None,
-                );
+                // What a launch that was cut short asked for may yet appear, so the next command looks again.
+                let left: Vec<_> = self.marker.leftovers().into_iter().filter(|it| it.is_of(&name)).collect();
+                self.remove(async move { left.is_empty() & launch::remove_all(left).await }, None);
                 return match failure {
                     Failure::Ended(ending) => (ending, None),
                     Failure::Refused(error) => failed(error),
@@ -274,14 +271,18 @@ impl Stage {
                 session::attend(ready.link, &mut *ready.sandbox, ready.record, ready.is_remote, attendance).await
             }
         };
-        self.remove(ready.sandbox.remove(), role.place);
+        self.remove(ready.sandbox.remove().map(|removed| removed.is_ok()), role.place);
         (ending, None)
     }
 
-    fn remove(&self, removal: BoxFuture<'static, Result<()>>, place: Option<tokio::sync::OwnedSemaphorePermit>) {
+    fn remove(
+        &self,
+        removal: impl Future<Output = bool> + Send + 'static,
+        place: Option<tokio::sync::OwnedSemaphorePermit>,
+    ) {
         lock(&self.removals).push(tokio::spawn(async move {
             let _place = place;
-            removal.await.is_ok()
+            removal.await
         }));
     }
 

@@ -63,7 +63,7 @@ fn add_tree(home: &Home, hasher: &mut Hasher, tree: PathBuf) -> Result<()> {
             let digest = found.is_file().then(|| digests.of(&path, &found).ok()).flatten().unwrap_or_default();
             hasher.field(if is_executable(&found) { "executable" } else { "file" }).field(digest.0);
             done += found.len();
-            meter.show(done, done);
+            meter.show(done, None);
         }
     }
     digests.save();

@@ -112,6 +112,7 @@ pub struct RunState {
     /// queued, running, paused, succeeded, failed, cancelled, interrupted, invalid or resource_limited.
     status: &'static str,
     exit_code: Option<u8>,
+    /// Why it ended or, while it runs, what its sandbox waits for.
     reason: Option<String>,
     stdout: Piece,
     stderr: Piece,
@@ -147,7 +148,7 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, Problem> +
     tokio::task::spawn_blocking(work).await.map_err(|error| Problem::new(ProblemKind::Internal, error))?
 }
 
-fn state(run: &StoredRun, summary: Summary) -> Result<RunState, Problem> {
+fn state(run: &StoredRun, summary: Summary, waiting: Option<String>) -> Result<RunState, Problem> {
     let log = |stream| {
         // Content that was never kept, or has been pruned, does not hide the rest.
         let content = logs::unread(run, MAIN_SANDBOX, stream, 0, summary.logs.contains_key(&stream));
@@ -161,7 +162,7 @@ fn state(run: &StoredRun, summary: Summary) -> Result<RunState, Problem> {
         run: run.id.clone(),
         status: ending.map_or(if summary.is_paused { "paused" } else { RUNNING }, |ending| ending.status.as_str()),
         exit_code: ending.map(|ending| ending.exit_code),
-        reason: ending.and_then(|ending| ending.reason.clone()),
+        reason: ending.map_or(waiting, |ending| ending.reason.clone()),
         stdout: log(LogStream::Stdout)?,
         stderr: log(LogStream::Stderr)?,
         result: result.unwrap_or_default(),
@@ -198,7 +199,8 @@ impl Service {
                             self.aside(async |service, config| Ok(recovery::recover(&service.home, config).await?))
                                 .await?;
                         }
-                        return blocking(move || state(&stored, stored.summary()?)).await;
+                        let waiting = live::why_waiting(&self.home, &stored.id)?;
+                        return blocking(move || state(&stored, stored.summary()?, waiting)).await;
                     }
                 }
             }

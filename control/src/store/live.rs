@@ -40,6 +40,8 @@ pub enum Note {
     /// It waits for `Next`, or with false has stopped waiting.
     Paused(bool),
     Next,
+    /// Why a sandbox has not started, or `None` once that is over.
+    Waiting(Option<String>),
     /// Only leftovers remain to be dealt with.
     Sealed,
 }
@@ -96,6 +98,10 @@ impl Marker {
         text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect::<Vec<_>>().into_iter()
     }
 
+    pub fn leftovers(&self) -> Vec<Leftover> {
+        self.notes().filter_map(|note| if let Note::Leftover(it) = note { Some(it) } else { None }).collect()
+    }
+
     pub fn is_asked_to_stop(&self) -> bool {
         self.notes().any(|note| matches!(note, Note::Stop))
     }
@@ -126,6 +132,11 @@ pub async fn wait(home: &Home, run: &str) -> Result<()> {
 
 pub fn is_paused(home: &Home, run: &str) -> Result<bool> {
     Ok(matches!(Marker::probe(home, run)?, State::Live(marker) if marker.is_paused()))
+}
+
+pub fn why_waiting(home: &Home, run: &str) -> Result<Option<String>> {
+    let State::Live(marker) = Marker::probe(home, run)? else { return Ok(None) };
+    Ok(marker.notes().filter_map(|note| if let Note::Waiting(why) = note { Some(why) } else { None }).last().flatten())
 }
 
 /// Lets a run that `--step` has paused go on to its next round. Completes when it has.

@@ -1,7 +1,8 @@
-//! Seals what a crashed host had journalled, and removes what it left in an engine.
+//! Seals what a crashed host had journalled, and removes what it left in an engine or a cluster.
 
 use std::fs::{self, File};
 
+use jiff::Timestamp;
 use openchia_protocol::{
     Digest,
     evidence::{Blob, Ending, Event, LogStream, MAIN_SANDBOX, Status},
@@ -16,9 +17,14 @@ use super::{
 use crate::{
     OnFile, Result,
     config::Config,
-    home::{Home, if_present, names_in},
+    home::{Home, if_present, names_in, read_cache, write_cache},
+    launch,
     terminal::note,
 };
+
+/// What is slow to fail is left alone for a while, or every command would wait for it.
+const SLOW_SECONDS: i64 = 3;
+const AWAY_SECONDS: i64 = 600;
 
 /// Costs one listing of the live runs when there is nothing to do.
 pub async fn recover(home: &Home, config: &Config) -> Result<()> {
@@ -33,25 +39,26 @@ pub async fn recover(home: &Home, config: &Config) -> Result<()> {
 }
 
 async fn recover_run(home: &Home, config: &Config, id: &str, marker: Marker) -> Result<()> {
-    let (mut leftovers, mut is_sealed) = (Vec::new(), false);
-    for found in marker.notes() {
-        match found {
-            Note::Leftover(leftover) => leftovers.push(leftover),
-            Note::Sealed => is_sealed = true,
-            _ => {}
-        }
-    }
-    if !is_sealed {
+    if !marker.notes().any(|note| matches!(note, Note::Sealed)) {
         seal_remains(StoredRun::at(home, id), &Ledger::open(home, config).await?)?;
         marker.note(&Note::Sealed)?;
     }
-    for leftover in leftovers {
-        // The engine is away. The marker stays, and a later command tries again.
-        if leftover.remove().await.is_err() {
-            return Ok(());
-        }
+    // If the engine or the cluster is away, the marker stays, and a later command tries again.
+    let leftovers = marker.leftovers();
+    let Some(keeper) = leftovers.first().map(|it| home.cache("away").join(Digest::of(it.keeper()).short())) else {
+        return marker.remove();
+    };
+    let began = Timestamp::now().as_second();
+    if read_cache::<i64>(&keeper).is_some_and(|when| (0..AWAY_SECONDS).contains(&(began - when))) {
+        return Ok(());
     }
-    marker.remove()
+    if launch::remove_all(leftovers).await {
+        return marker.remove();
+    }
+    if Timestamp::now().as_second() - began > SLOW_SECONDS {
+        write_cache(&keeper, &began);
+    }
+    Ok(())
 }
 
 fn seal_remains(run: StoredRun, ledger: &Ledger) -> Result<()> {

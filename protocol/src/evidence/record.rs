@@ -184,7 +184,7 @@ pub struct Configuration {
     pub allowed_hosts: Vec<Endpoint>,
 }
 
-keywords!(Executor, "an executor" { Systemd = "systemd", Native = "native", Container = "container" });
+keywords!(Executor, "an executor" { Systemd = "systemd", Native = "native", Container = "container", Kubernetes = "kubernetes" });
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Launched {
@@ -221,7 +221,7 @@ pub struct Fact {
 }
 
 keywords!(Source, "a source" {
-    /// The host read it from the kernel or the engine.
+    /// The host read it from the kernel, the engine or the cluster's API.
     Inspected = "inspected",
     /// The worker said so, before any package code ran.
     Reported = "reported",
@@ -266,7 +266,7 @@ impl Predecessor {
 impl Executor {
     /// Otherwise its runtime is the host's own.
     pub fn takes_an_image(self) -> bool {
-        self == Self::Container
+        matches!(self, Self::Container | Self::Kubernetes)
     }
 }
 

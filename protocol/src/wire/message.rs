@@ -1,6 +1,6 @@
 //! What the frames say.
 
-use std::{ffi::OsString, time::Duration};
+use std::{collections::BTreeSet, ffi::OsString, time::Duration};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -123,6 +123,8 @@ pub struct Confinement {
     /// Whether the worker can see a cgroup that holds this ceiling, and at what value.
     pub cgroup_memory: Option<u64>,
     pub cgroup_processes: Option<u64>,
+    /// Those that are up, where the host cannot look at the sandbox's network itself.
+    pub interfaces: Option<BTreeSet<String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]

@@ -12,4 +12,4 @@ pub use message::*;
 pub use state::{MAX_STREAMS, Side};
 pub use stream::{Aborted, Incoming, Outgoing, Unheard};
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;

@@ -1,5 +1,6 @@
 """Drives the real executable in a throwaway home."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -51,6 +52,8 @@ class Chia:
         }
         self.started = []
         self._own(folder)
+        if launcher.config:
+            self.config()
 
     def _own(self, path):
         if user := self.launcher.user:
@@ -67,7 +70,7 @@ class Chia:
         return path
 
     def config(self, **section):
-        staged = self.write("home/config.new", json.dumps({"openchia": section}, default=str))
+        staged = self.write("home/config.new", json.dumps({"openchia": self.launcher.config | section}, default=str))
         staged.rename(self.home / "config.yaml")
 
     def package(self, source=None, folder="package", approve=True, **manifest):
@@ -134,14 +137,23 @@ class Chia:
         client = ["docker", "-H", self.launcher.env["DOCKER_HOST"], *words]
         return subprocess.run(client, capture_output=True, text=True, check=True, **options).stdout.strip()
 
-    def containers(self, run):
-        return self.engine("ps", "-aq", "--filter", f"label=openchia.sandbox={run}").split()
+    def home_id(self):
+        return hashlib.sha256((self.home / "id").read_bytes() + bytes(self.home.resolve())).hexdigest()[:12]
+
+    def containers(self, run=None):
+        """The containers or pods of a run's first sandbox, or of the whole home."""
+        label = f"openchia.sandbox={run}" if run else f"openchia.home={self.home_id()}"
+        if namespace := self.launcher.namespace:
+            return [pod["metadata"]["name"] for pod in namespace.pods(label)]
+        return self.engine("ps", "-aq", "--filter", f"label={label}").split()
 
     def close(self):
         for process in self.started:
             if process.poll() is None:
                 process.kill()
                 process.communicate()
+        if self.launcher.namespace and any((self.home / "live").glob("*")):
+            self("runs", code=None)
         locks = (self.home / "cache/volumes").glob("*.lock")
         if volumes := [lock.stem for lock in locks]:
             self("runs", code=None)

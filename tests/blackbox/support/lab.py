@@ -1,11 +1,14 @@
 """Where the real components are, and what happens when one is missing."""
 
+import functools
 import os
 import pwd
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
+
+from . import cluster
 
 ROOT = Path(__file__).resolve().parents[3]
 STATE = Path(os.environ.get("LAB_DIR", "/var/tmp/openchia-lab"))
@@ -26,6 +29,12 @@ class Launcher:
     executor: str
     user: object = None
     env: dict = field(default_factory=dict)
+    config: dict = field(default_factory=dict)
+    namespace: object = None
+
+    @property
+    def takes_an_image(self):
+        return self.executor in ("container", "kubernetes")
 
     @property
     def is_container(self):
@@ -39,7 +48,24 @@ def ordinary_user():
     return pwd.getpwnam(os.environ["LAB_USER"])
 
 
-def launcher(name):
+def in_namespace(namespace, **settings):
+    env = {"KUBECONFIG": str(namespace.kubeconfig), "OPENCHIA_CONTAINER_IMAGE": IMAGE}
+    return Launcher("kubernetes", "kubernetes", None, env, {"kubernetes": settings} if settings else {}, namespace)
+
+
+def new_namespace(folder, *arguments, **options):
+    need("LAB_KUBECONFIG" in os.environ, "the cluster")
+    return cluster.Namespace(folder, *arguments, **options)
+
+
+shared_namespace = functools.cache(new_namespace)
+
+
+def launcher(name, folder=None):
+    if name == "kubernetes":
+        return in_namespace(shared_namespace(folder, "baseline"))
+    if name == "kubernetes-restricted":
+        return replace(in_namespace(shared_namespace(folder, "restricted"), seccomp_profile="openchia.json"), name=name)
     if name == "native":
         return Launcher(name, "native")
     if name == "native-user":
@@ -56,6 +82,7 @@ def launcher(name):
     return Launcher(name, "container", env={"DOCKER_HOST": address, "OPENCHIA_CONTAINER_IMAGE": IMAGE})
 
 
-LAUNCHERS = os.environ.get("LAB_LAUNCHERS", "native,native-user,systemd,docker,podman").split(",")
+EVERY_LAUNCHER = "native,native-user,systemd,docker,podman,kubernetes,kubernetes-restricted"
+LAUNCHERS = os.environ.get("LAB_LAUNCHERS", EVERY_LAUNCHER).split(",")
 # Emulated machines are slow, and every wait is scaled by this.
 SLOWNESS = float(os.environ.get("LAB_SLOWNESS", "1"))

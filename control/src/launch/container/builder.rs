@@ -18,7 +18,7 @@ use crate::{
     home::write_whole,
     launch::{
         Order,
-        worker::{SOURCE, Worker},
+        worker::{FILE_NAME, SOURCE, Worker},
     },
     terminal::note,
 };
@@ -31,7 +31,7 @@ pub async fn worker_for(engine: &Engine, order: &Order<'_>) -> Result<Worker> {
         return Ok(worker);
     }
     let recipe = Hasher::labelled("worker").field(SOURCE).field(&engine.architecture).finish();
-    let file = order.home.cache("workers").join(format!("built-{}", recipe.short())).join("openchia-worker");
+    let file = order.home.cache("workers").join(format!("built-{}", recipe.short())).join(FILE_NAME);
     if !file.exists() {
         let builder = Image::find(engine, order.config, builder.unwrap_or(DEFAULT_BUILDER), None).await?;
         note(format!("building the worker for {} in the engine; this takes a few minutes, once", engine.architecture));

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::{
     Error, Result,
-    launch::{Leftover, Owner},
+    launch::{Leftover, Owner, worker::architecture_named},
     store::live::Note,
 };
 
@@ -128,7 +128,7 @@ impl Engine {
             api,
             address: address.into(),
             is_podman: version.components.iter().flatten().any(|component| component.name.contains("Podman")),
-            architecture: version.arch.unwrap_or_default().replace("amd64", "x86_64").replace("arm64", "aarch64"),
+            architecture: architecture_named(&version.arch.unwrap_or_default()),
             version: version.version.unwrap_or_default(),
         })
     }

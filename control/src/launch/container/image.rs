@@ -15,11 +15,12 @@ use super::engine::{Engine, describe, has_status};
 use crate::{
     Error, Result,
     config::Config,
-    runtime::SYSTEM_PATH,
+    launch::{
+        image_variables,
+        reference::{DOCKER_HUB, Reference},
+    },
     terminal::{Meter, note},
 };
-
-const DOCKER_HUB: &str = "docker.io";
 
 #[derive(Clone)]
 pub struct Image {
@@ -30,50 +31,12 @@ pub struct Image {
     pub volumes: Vec<String>,
 }
 
-/// A reference spelled out, so that no engine's own search list decides where it comes from.
-#[derive(Debug, PartialEq)]
-struct Reference {
-    registry: String,
-    /// With the registry.
-    repository: String,
-    /// A tag or a digest.
-    version: String,
-}
-
-impl Reference {
-    fn parse(text: &str) -> Result<Self> {
-        if !text.starts_with(|c: char| c.is_ascii_alphanumeric())
-            || !text.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@".contains(c))
-        {
-            return Err(
-                Error::input(format_args!("`{text}` is not an image's name")).next("write it like python:3.14-slim")
-            );
-        }
-        let (name, digest) = text.split_once('@').map_or((text, None), |(name, digest)| (name, Some(digest)));
-        let (name, tag) = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"));
-        // Engines take a first part for a host if it could not be a user's name.
-        let is_host = |first: &str| first.contains(['.', ':']) || first == "localhost" || first != first.to_lowercase();
-        let (registry, path) = name.split_once('/').filter(|(first, _)| is_host(first)).unwrap_or((DOCKER_HUB, name));
-        let registry = if registry == "index.docker.io" { DOCKER_HUB } else { registry };
-        let library = if registry == DOCKER_HUB && !path.contains('/') { "library/" } else { "" };
-        Ok(Self {
-            registry: registry.into(),
-            repository: format!("{registry}/{library}{path}"),
-            version: digest.unwrap_or(tag).into(),
-        })
-    }
-
-    fn full(&self) -> String {
-        format!("{}{}{}", self.repository, if self.version.contains(':') { '@' } else { ':' }, self.version)
-    }
-}
-
 impl Image {
     pub async fn find(engine: &Engine, config: &Config, text: &str, pinned: Option<Digest>) -> Result<Self> {
         let mut reference = Reference::parse(text)?;
         let mut local_name = text.to_owned();
         if let Some(digest) = pinned {
-            (reference.version, local_name) = (digest.to_string(), digest.to_string());
+            (reference, local_name) = (reference.at(digest), digest.to_string());
         }
         let mut found = inspect(engine, &local_name).await?;
         if found.is_none() {
@@ -90,15 +53,9 @@ impl Image {
             |name: &&String| Reference::parse(name).is_ok_and(|known| known.repository == reference.repository);
         let in_registry =
             found.repo_digests.iter().flatten().filter(is_ours).find_map(|name| name.split_once('@')?.1.parse().ok());
-        let digest = pinned
-            .or(reference.version.strip_prefix("sha256:").and_then(|hex| hex.parse().ok()))
-            .or(in_registry)
-            .map_or_else(|| id.parse().map_err(Error::machine), Ok)?;
+        let digest = reference.digest().or(in_registry).map_or_else(|| id.parse().map_err(Error::machine), Ok)?;
         let settings = found.config.unwrap_or_default();
-        let own =
-            settings.env.iter().flatten().filter_map(|entry| entry.split_once('=')).filter(|(name, _)| *name != "HOME");
-        let env =
-            [("PATH", SYSTEM_PATH)].into_iter().chain(own).map(|(name, value)| (name.into(), value.into())).collect();
+        let env = image_variables(settings.env.iter().flatten().map(String::as_str));
         Ok(Self { id, digest, env, volumes: settings.volumes.unwrap_or_default() })
     }
 }
@@ -133,7 +90,7 @@ async fn pull(engine: &Engine, config: &Config, reference: &Reference) -> Result
         }
         if let (Some("Downloading"), Some(detail)) = (step.status.as_deref(), step.progress_detail) {
             layers.insert(step.id, (detail.current.unwrap_or(0) as u64, detail.total.unwrap_or(0) as u64));
-            meter.show(layers.values().map(|layer| layer.0).sum(), layers.values().map(|layer| layer.1).sum());
+            meter.show(layers.values().map(|layer| layer.0).sum(), Some(layers.values().map(|layer| layer.1).sum()));
         }
     }
     Ok(())
@@ -152,24 +109,4 @@ fn login(registry: &str) -> Option<DockerCredentials> {
             DockerCredentials { username: Some(name), password: Some(password), ..login }
         }
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Reference;
-
-    #[test]
-    fn a_reference_names_its_registry() {
-        for (text, registry, full) in [
-            ("python", "docker.io", "docker.io/library/python:latest"),
-            ("acme/tool:1.2", "docker.io", "docker.io/acme/tool:1.2"),
-            ("localhost:5000/tool", "localhost:5000", "localhost:5000/tool:latest"),
-            ("Internal/tool", "Internal", "Internal/tool:latest"),
-            ("docker.io.example/a:1@sha256:00", "docker.io.example", "docker.io.example/a@sha256:00"),
-        ] {
-            let reference = Reference::parse(text).unwrap();
-            assert_eq!((reference.registry.as_str(), reference.full().as_str()), (registry, full));
-        }
-        assert!(Reference::parse("a b").is_err() && Reference::parse("../a").is_err());
-    }
 }

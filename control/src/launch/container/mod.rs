@@ -30,18 +30,17 @@ use tokio_util::io::StreamReader;
 
 pub use volumes::remove_unused as remove_unused_volumes;
 
-use super::{Death, Inspection, Order, Owner, Sandbox, Started, pool::Recipe};
+use super::{Death, Inspection, LastWords, Order, Owner, Sandbox, Started, pool::Recipe};
 use crate::{Result, config::Config, lock};
 
 const DEFAULT_IMAGE: &str = "python:3.14-slim";
-pub const WORKER_FILE: &str = "/.openchia/worker/openchia-worker";
 
 struct Container {
     engine: Engine,
     name: String,
     image: Image,
     limits: Limits,
-    last_words: Arc<Mutex<Vec<u8>>>,
+    last_words: Arc<Mutex<LastWords>>,
 }
 
 pub fn default_image() -> String {
@@ -59,7 +58,7 @@ pub async fn remove_leftover(engine: &str, name: &str) -> Result<()> {
 
 pub async fn start(order: &Order<'_>) -> Result<Started> {
     let engine = Engine::discover().await?;
-    let reference = order.image.map_or(order.default_image, |lock| &lock.reference);
+    let reference = order.image_reference();
     let image = Image::find(&engine, order.config, reference, order.image.map(|lock| lock.digest)).await?;
     let worker = builder::worker_for(&engine, order).await?;
     let mounts = volumes::provide(&engine, order, &image, &worker).await?;
@@ -140,9 +139,7 @@ impl Container {
         let frames = attached.output.map_err(io::Error::other).map_ok(move |piece| match piece {
             LogOutput::StdOut { message } => message,
             other => {
-                let mut words = lock(&last_words);
-                let room = 1024_usize.saturating_sub(words.len());
-                words.extend(other.into_bytes().iter().take(room));
+                lock(&last_words).add(&other.into_bytes());
                 bytes::Bytes::new()
             }
         });
@@ -183,7 +180,7 @@ impl Sandbox for Container {
                     .await;
             let state =
                 tokio::time::timeout(engine::PATIENCE, self.engine.api.inspect_container(&self.name, None)).await;
-            let words = String::from_utf8_lossy(&lock(&self.last_words)).into_owned();
+            let words = lock(&self.last_words).to_string();
             match state.ok().and_then(|shown| shown.ok()?.state) {
                 Some(state) if state.oom_killed == Some(true) => Death::Ceiling(Exceeded::Memory),
                 Some(state) => Death::Other(

@@ -12,7 +12,7 @@ use openchia_protocol::{
     wire::Confinement,
 };
 
-use super::{WORKER_FILE, engine::Engine, image::Image};
+use super::{engine::Engine, image::Image};
 use crate::{Result, launch::Inspection};
 
 const USER: &str = "65534:65534";
@@ -42,7 +42,10 @@ pub fn create(engine: &Engine, image: &Image, limits: &Limits, mounts: Vec<Mount
             .map(|path| (path, format!("ro,size=4k{fresh}"))),
     );
     tmpfs.extend(
-        layout::FURNISHED.map(|path| (path.into(), format!("rw,nosuid,nodev,mode=1777,size=1m,{owned}{fresh}"))),
+        layout::FURNISHED
+            .into_iter()
+            .chain([layout::INPUTS])
+            .map(|path| (path.into(), format!("rw,nosuid,nodev,mode=1777,size=1m,{owned}{fresh}"))),
     );
     tmpfs.extend(layout::SCRATCH.map(|path| (path.into(), format!("rw,exec,nosuid,nodev,{scratch},{owned}{fresh}"))));
 
@@ -72,7 +75,7 @@ pub fn create(engine: &Engine, image: &Image, limits: &Limits, mounts: Vec<Mount
     ContainerCreateBody {
         image: Some(image.id.clone()),
         // The image's own entrypoint and health check would run unconfined.
-        entrypoint: strings(&[WORKER_FILE]),
+        entrypoint: strings(&[layout::WORKER]),
         cmd: strings(&["container"]),
         healthcheck: Some(HealthConfig { test: strings(&["NONE"]), ..HealthConfig::default() }),
         user: Some(USER.into()),
@@ -136,11 +139,7 @@ pub fn check(
     let processes = reported
         .cgroup_processes
         .filter(|most| *most <= tasks(limits).into() && host.pids_limit == Some(tasks(limits).into()));
-    for (ceiling, name, most) in
-        [(Ceiling::Memory, "cgroup_memory.max", memory), (Ceiling::Processes, "cgroup_pids.max", processes)]
-    {
-        found.held_by_kernel(ceiling, most.is_some());
-        found.note(Reported, name, most.map_or("not delegated".into(), |most| most.to_string()));
-    }
+    found.cgroup(Ceiling::Memory, memory);
+    found.cgroup(Ceiling::Processes, processes);
     Ok(found)
 }

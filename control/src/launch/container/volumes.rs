@@ -3,7 +3,7 @@
 //! A bind mount would fail under SELinux, Docker Desktop or a remote engine.
 
 use std::{
-    io::{self, BufWriter, Write},
+    io,
     path::{Path, PathBuf},
 };
 
@@ -13,17 +13,19 @@ use bollard::{
 };
 use futures_util::{TryStreamExt, future::try_join_all};
 use openchia_protocol::{Digest, layout};
-use tokio_util::io::{ReaderStream, SyncIoBridge};
+use tokio_util::io::ReaderStream;
 
 use super::{
-    WORKER_FILE,
     engine::{Engine, has_status},
     image::Image,
 };
 use crate::{
     OnFile, Result,
     home::{Home, names_in, open_log, random_id},
-    launch::{Order, worker::Worker},
+    launch::{
+        Order, packing,
+        worker::{self, Worker},
+    },
     package::snapshot,
 };
 
@@ -57,8 +59,7 @@ pub async fn provide(engine: &Engine, order: &Order<'_>, image: &Image, worker: 
         source: source.into(),
         target,
     };
-    let (worker_folder, _) = WORKER_FILE.rsplit_once('/').expect("it is in a folder");
-    let mut volumes = vec![volume(worker.digest, &worker.file, worker_folder.into())];
+    let mut volumes = vec![volume(worker.digest, &worker.file, layout::WORKER_FOLDER.into())];
     volumes.extend(order.snapshots.iter().map(|snapshot| {
         let target = if snapshot.single_file {
             snapshot.at.replacen(layout::INPUTS, layout::FILE_INPUTS, 1)
@@ -144,26 +145,13 @@ async fn fill(engine: &Engine, order: &Order<'_>, image: &Image, mut volumes: Ve
     uploaded.and(engine.remove(&helper).await)
 }
 
-/// Streams a file or a folder as a tar, which never is in memory whole.
 async fn upload(engine: &Engine, container: &str, place: &str, path: PathBuf) -> Result<()> {
-    const BUFFER_BYTES: usize = 256 << 10;
-    let (reader, writer) = tokio::io::duplex(BUFFER_BYTES);
-    let (writer, source) = (SyncIoBridge::new(writer), path.clone());
-    let packing = tokio::task::spawn_blocking(move || {
-        let mut archive = tar::Builder::new(BufWriter::with_capacity(BUFFER_BYTES, writer));
-        archive.follow_symlinks(false);
-        archive.sparse(false);
-        archive.mode(tar::HeaderMode::Deterministic);
-        let packed = match source.file_name().filter(|_| source.is_file()) {
-            Some(name) => archive.append_path_with_name(&source, name),
-            None => archive.append_dir_all("", &source),
-        };
-        packed.and_then(|()| archive.into_inner()?.flush())
-    });
-    let body = bollard::body_try_stream(ReaderStream::with_capacity(reader, BUFFER_BYTES).into_stream());
+    let source = path.clone();
+    let (reader, packing) = packing::stream(move |to| packing::write_tar(to, &source, worker::FILE_NAME));
+    let body = bollard::body_try_stream(ReaderStream::with_capacity(reader, packing::BUFFER_BYTES).into_stream());
     let options = UploadToContainerOptionsBuilder::new().path(place).build();
     engine.api.upload_to_container(container, Some(options), body).await.map_err(engine.failed("fill a volume"))?;
-    packing.await.map_err(io::Error::from)?.on("read", path)
+    packing.await.on("read", path)
 }
 
 /// Removes this home's volumes whose snapshot or worker is no longer in the store.

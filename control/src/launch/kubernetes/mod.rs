@@ -1,0 +1,107 @@
+//! The worker as PID 1 of a container in a Kubernetes pod.
+
+mod access;
+mod cluster;
+mod image;
+mod login;
+mod pending;
+mod pipe;
+mod pod;
+mod sandbox;
+mod spec;
+mod status;
+mod trust;
+
+use std::{sync::Arc, time::Duration};
+
+pub use access::{missing_permissions, role};
+use cluster::Cluster;
+use futures_util::FutureExt;
+use image::Image;
+use openchia_protocol::{Digest, layout, limits::SomeLimits};
+pub use pod::Place;
+use spec::{ARCHITECTURE_LABEL, Shape};
+
+use super::{Order, Owner, Started, pool::Recipe, worker};
+use crate::{
+    Error, Result,
+    config::Config,
+    home::{Home, random_id},
+    store::live::Marker,
+};
+
+pub const SECCOMP_PROFILE: &str = include_str!("../../../../policies/pod-seccomp.json");
+/// What a pod's deadline allows for files to go in and out. The host and the worker keep the run's own time.
+const TRANSFER_ALLOWANCE: Duration = Duration::from_secs(3600);
+
+/// All that is known of a pod before it is asked for.
+struct Kind {
+    cluster: Arc<Cluster>,
+    namespace: String,
+    image: Image,
+    shape: Shape,
+    worker: Digest,
+    program: &'static [u8],
+    stub: &'static [u8],
+}
+
+async fn locate(config: &Config) -> Result<(Arc<Cluster>, String)> {
+    let settings = &config.host.kubernetes;
+    let cluster = Cluster::reach(settings.context.as_deref()).await?;
+    let namespace = settings.namespace.as_ref().unwrap_or(&cluster.default_namespace).clone();
+    Ok((cluster, namespace))
+}
+
+impl Kind {
+    /// For a sandbox with the usual limits, and no files.
+    async fn new(config: &Config, image: Image) -> Result<Self> {
+        let ((cluster, namespace), settings) = (locate(config).await?, config.host.kubernetes.clone());
+        // Nodes cannot be listed with a Role, and most are like their API server.
+        let selected = settings.node_selector.get(ARCHITECTURE_LABEL).map(|name| worker::architecture_named(name));
+        let architecture = selected.as_ref().unwrap_or(&cluster.architecture);
+        let (worker, program) = worker::carried_bytes(architecture).ok_or_else(|| {
+            Error::machine(format_args!("this openchia has no worker for {architecture} nodes")).next(format_args!(
+                "install a release, which has both; or set {ARCHITECTURE_LABEL} in openchia.kubernetes.node_selector"
+            ))
+        })?;
+        let shape = Shape {
+            architecture: if architecture == "x86_64" { "amd64" } else { "arm64" },
+            limits: SomeLimits::default().settle(&config.host.limits),
+            deadline: settings.start_timeout().0 + sandbox::MAX_WAIT_IN_POOL + TRANSFER_ALLOWANCE,
+            places: [layout::INPUTS.into()].into(),
+            settings,
+        };
+        Ok(Self { cluster, namespace, image, shape, worker, stub: worker::stub_of(program)?, program })
+    }
+}
+
+pub async fn start(order: &Order<'_>) -> Result<Started> {
+    let image = Image::new(order.config, order.image_reference(), order.image.map(|lock| lock.digest))?;
+    let mut kind = Kind::new(order.config, image).await?;
+    kind.shape.limits = order.limits;
+    kind.shape.deadline += order.lifetime;
+    kind.shape.places.extend(order.snapshots.iter().map(|snapshot| sandbox::place_of(snapshot).into()));
+
+    // The files come later, so a waiting pod serves any package.
+    let image = (order.image_reference(), order.image.map(|lock| lock.digest), kind.image.may_pull);
+    let key = Digest::of(format!("{} {} {image:?} {:?}", kind.cluster.address, kind.namespace, kind.shape));
+    let kind = Arc::new(kind);
+    let recipe: Recipe = Arc::new(move |owner| {
+        let kind = kind.clone();
+        async move { sandbox::load(&kind, pending::start(&kind, owner).await?).await }.boxed()
+    });
+    order.supply.start(order, key, true, recipe).await
+}
+
+/// The digest to pin a reference to. Only a node can say, so a pod is started, and is sent nothing.
+pub async fn image_digest(home: &Home, config: &Config, reference: &str) -> Result<Digest> {
+    let image = Image::new(config, reference, None)?;
+    if let Some(digest) = image.digest {
+        return Ok(digest);
+    }
+    let (kind, name) = (Kind::new(config, image).await?, random_id());
+    let marker = Marker::create(home, &name)?;
+    let owner = Owner { home, marker: &marker, name: &name, supply: Some(&Default::default()) };
+    let running = pending::start(&kind, owner).await?;
+    running.pod.remove().await.and_then(|()| marker.remove()).map(|()| running.digest)
+}

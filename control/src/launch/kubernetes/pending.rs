@@ -1,0 +1,212 @@
+//! From asking for a pod until it runs, which may mean waiting for room.
+
+use std::{
+    sync::atomic::{AtomicUsize, Ordering},
+    time::{Duration, Instant},
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use openchia_protocol::{Digest, units::Span};
+use serde_json::{Value, json};
+
+use super::{
+    Kind,
+    cluster::{Backoff, Trouble},
+    image::Image,
+    pod::Pod,
+    spec::{self, STUB_NAME},
+    status::{self, Phase},
+};
+use crate::{
+    Error, Fault, Result,
+    launch::{Inspection, Leftover, Owner},
+    store::live::Note,
+};
+
+/// However many of this process's own pods are in the way.
+const LONGEST_WAIT: Span = Span::seconds(12 * 3600);
+/// A start that takes longer than this is reported, with the pod's latest warning.
+const SLOW: Duration = Duration::from_secs(10);
+pub const PROFILE_FIX: &str = "put the profile from `openchia kubernetes seccomp` on the nodes, and name it in \
+                               openchia.kubernetes.seccomp_profile";
+
+static OCCUPIED: AtomicUsize = AtomicUsize::new(0);
+
+/// Stands for a pod of this process that has a place on a node, and will give it up.
+pub struct Seat(());
+
+impl Seat {
+    fn new() -> Self {
+        OCCUPIED.fetch_add(1, Ordering::Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        OCCUPIED.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+pub struct Running {
+    pub pod: Pod,
+    pub asked: Value,
+    pub shown: Value,
+    pub digest: Digest,
+    pub seat: Seat,
+}
+
+/// Keeps the time of one start.
+struct Wait<'a> {
+    owner: Owner<'a>,
+    limit: Span,
+    began: Instant,
+    /// Since when no pod of our own has been in the way.
+    counted: Instant,
+    told: Option<String>,
+}
+
+impl Wait<'_> {
+    fn has_run_out(&self) -> bool {
+        self.counted.elapsed() > self.limit.0 || self.began.elapsed() > LONGEST_WAIT.0
+    }
+
+    fn check(&self, reason: &str, next: &str) -> Result<()> {
+        if !self.has_run_out() {
+            return Ok(());
+        }
+        Err(Error::machine(format_args!("its pod did not start within {}: {reason}", self.limit))
+            .next(format_args!("{next}, or raise openchia.kubernetes.start_timeout")))
+    }
+
+    fn tell(&mut self, reason: &str) -> Result<()> {
+        if self.told.as_deref() != Some(reason) {
+            self.owner.wait(Some(reason))?;
+            self.told = Some(reason.into());
+        }
+        Ok(())
+    }
+
+    fn for_place(&mut self, reason: &str, next: &str) -> Result<()> {
+        let is_for_room = ["exceeded quota", "Insufficient", "Too many pods"].iter().any(|sign| reason.contains(sign));
+        self.owner.make_room(reason)?;
+        if is_for_room && OCCUPIED.load(Ordering::Relaxed) > 0 {
+            self.counted = Instant::now();
+        }
+        self.check(reason, next).and_then(|()| self.tell(reason))
+    }
+}
+
+enum Failure {
+    NoImage(String),
+    Other(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
+
+/// A failure leaves no pod.
+pub async fn start(kind: &Kind, owner: Owner<'_>) -> Result<Running> {
+    let (limit, now) = (kind.shape.settings.start_timeout(), Instant::now());
+    let mut wait = Wait { owner, limit, began: now, counted: now, told: None };
+    let mut outcome = attempt(kind, &kind.image, format!("openchia-{}", owner.name), &mut wait).await;
+    if let (Err(Failure::NoImage(_)), Some(image)) = (&outcome, kind.image.by_tag()) {
+        match attempt(kind, &image, format!("openchia-{}-by-tag", owner.name), &mut wait).await {
+            Err(Failure::NoImage(_)) => {}
+            other => outcome = other,
+        }
+    }
+    if wait.told.is_some() {
+        owner.wait(None)?;
+    }
+    outcome.map_err(|failure| match failure {
+        Failure::NoImage(cause) => kind.image.missing(&cause),
+        Failure::Other(error) => error,
+    })
+}
+
+async fn attempt(kind: &Kind, image: &Image, name: String, wait: &mut Wait<'_>) -> Result<Running, Failure> {
+    let (pod, owner) = (Pod { cluster: kind.cluster.clone(), namespace: kind.namespace.clone(), name }, wait.owner);
+    let labels = json!({"app.kubernetes.io/name": "openchia", "openchia.home": owner.home.id()?, "openchia.sandbox": owner.name});
+    let asked = kind.shape.pod(&pod.name, labels, image);
+    owner.marker.note(&Note::Leftover(Leftover::Pod(pod.place())))?;
+    let admitted = admit(&pod, &asked, wait).await?;
+    let started = async {
+        spec::check_admitted(&mut Inspection::default(), &asked, &admitted)?;
+        let files = json!({STUB_NAME: BASE64_STANDARD.encode(kind.stub)});
+        pod.add_files(&admitted, files).await.map_err(pod.cluster.failed("create a ConfigMap"))?;
+        let (shown, seat) = until_running(&pod, admitted, wait).await?;
+        Ok((image.confirm(&shown)?, shown, seat))
+    };
+    match started.await {
+        Ok((digest, shown, seat)) => Ok(Running { pod, asked, shown, digest, seat }),
+        Err(failure) => {
+            let _ = pod.remove().await;
+            Err(failure)
+        }
+    }
+}
+
+async fn admit(pod: &Pod, asked: &Value, wait: &mut Wait<'_>) -> Result<Value> {
+    let mut backoff = Backoff::new();
+    loop {
+        let trouble = match pod.create(asked).await {
+            Ok(admitted) => return Ok(admitted),
+            Err(trouble) => trouble,
+        };
+        // It begins with the pod's name, which would make each run's reason look new.
+        let Some(quota) = trouble.message.find("exceeded quota").map(|start| &trouble.message[start..]) else {
+            return Err(rejected(pod, trouble));
+        };
+        wait.for_place(quota, "raise the namespace's quota, lower the package's `limits`")?;
+        backoff.pause(Duration::ZERO).await;
+    }
+}
+
+fn rejected(pod: &Pod, trouble: Trouble) -> Error {
+    let says = |words| trouble.message.contains(words);
+    let next = match trouble.status.map(|status| status.as_u16()) {
+        _ if says("PodSecurity") && says("seccomp") => Some(PROFILE_FIX),
+        _ if says("cannot create resource") => None,
+        Some(404) => Some("create the namespace, or name another in openchia.kubernetes.namespace"),
+        Some(400 | 403 | 422) => {
+            Some("change openchia.kubernetes in config.yaml or the package's `limits`, or that rule")
+        }
+        _ => None,
+    };
+    next.into_iter().fold(pod.cluster.failed("admit the pod")(trouble), Error::next)
+}
+
+async fn until_running(pod: &Pod, admitted: Value, wait: &mut Wait<'_>) -> Result<(Value, Seat), Failure> {
+    let (mut follower, mut seat, mut looked) = (pod.follow(admitted), None, Instant::now());
+    loop {
+        if follower.latest.as_ref().is_some_and(|latest| latest["spec"]["nodeName"].is_string()) && seat.is_none() {
+            (seat, looked) = (Some(Seat::new()), Instant::now());
+        }
+        match status::phase(follower.latest.as_ref()) {
+            Phase::Running => return Ok(follower.latest.zip(seat).expect("it runs on a node")),
+            Phase::NoImage(cause) => return Err(Failure::NoImage(cause)),
+            Phase::Lost(cause) => return Err(Error::new(Fault::Lost, cause).into()),
+            Phase::Broken(cause) => {
+                let next =
+                    if cause.contains("seccomp") { PROFILE_FIX } else { "check the image, and the node's runtime" };
+                return Err(Error::machine(format_args!("its pod cannot start: {cause}")).next(next).into());
+            }
+            Phase::Unscheduled(reason) => wait.for_place(
+                &reason,
+                "add a node, lower the package's `limits`, check node_selector and tolerations in openchia.kubernetes",
+            )?,
+            Phase::Pulling(reason) => wait.check(&reason, "use a nearer registry").and_then(|()| wait.tell(&reason))?,
+            Phase::Coming if looked.elapsed() > SLOW || wait.has_run_out() => {
+                looked = Instant::now();
+                let reason = pod.last_warning().await.unwrap_or("the pod is being set up, or its image pulled".into());
+                wait.check(&reason, "look at the namespace's events").and_then(|()| wait.tell(&reason))?;
+            }
+            Phase::Coming => {}
+        }
+        follower.advance().await.map_err(pod.cluster.failed("let a pod be watched"))?;
+    }
+}
