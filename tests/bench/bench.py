@@ -13,6 +13,8 @@ import time
 from pathlib import Path
 
 import features
+import pods
+import wide
 from support import lab, provider
 from support.chia import Chia
 from support.server import Server, make_certificates
@@ -42,17 +44,18 @@ class Bench:
         )
 
     def chia(self, launcher="native"):
-        chia = Chia(self.openchia, Path(tempfile.mkdtemp(dir=self.folder)), lab.launcher(launcher))
+        chia = Chia(self.openchia, Path(tempfile.mkdtemp(dir=self.folder)), lab.launcher(launcher, self.folder))
         chia.env |= {"TEST_TOKEN": "sk-bench-0123456789", "SSL_CERT_FILE": str(self.folder / "roots.pem")}
         return chia
 
-    def with_rules(self, chia):
+    def with_rules(self, chia, **settings):
         """A package with a rule, a credential and a model, that runs whatever it is given."""
         credentials = {"token": {"kind": "env", "variable": "TEST_TOKEN", "hosts": [self.host]}}
         route = {"api_mode": "chat_completions", "base_url": "http://127.0.0.1:1/v1", "model": "unused"}
         chia.config(
             egress={"allowed_hosts": [self.host], "private_hosts": ["localhost"], "credentials": credentials},
             models={"writer": route},
+            **settings,
         )
         rule = {
             "name": "api",
@@ -266,6 +269,9 @@ with tempfile.TemporaryDirectory(dir="/var/tmp", prefix="openchia-bench-") as na
     bench = Bench(Path(name))
     with serving(["nginx", "-e", "stderr", "-c", f"{name}/nginx.conf"], bench.port):
         beside_peers = [Bench.start, Bench.launchers, Bench.requests, Bench.download, Bench.model]
-        parts = {part.__name__: part for part in [*beside_peers, Bench.verify, Bench.store, *features.PARTS]}
+        parts = {
+            part.__name__: part
+            for part in [*beside_peers, Bench.verify, Bench.store, *features.PARTS, pods.kubernetes, wide.wide]
+        }
         for part in sys.argv[1:] or parts:
             parts[part](bench)

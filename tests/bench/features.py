@@ -88,20 +88,27 @@ def run_through(served):
     return (time.perf_counter() - began) * 1000
 
 
-def serve(bench):
-    chia = bench.chia("docker")
+def warm(chia, title, peer_command, pause):
     served, ours, peer = Served(chia, "--warm", "2"), [], []
     for _ in range(16):
         ours.append(run_through(served))
         # The pool refills meanwhile, as it does between an agent's calls.
-        time.sleep(1)
-        peer.append(timed(chia, ["docker", "run", "--rm", "-i", "--network=none", lab.IMAGE, "/bin/true"]))
-    ours, peer = statistics.median(ours[1:]), statistics.median(peer[1:])
-    print(
-        f"\nA warm container through serve, to sealed evidence\n  {ours:.1f} ms, docker run {peer:.1f} ms: {ours / peer:.2f} ×"
-    )
+        time.sleep(pause)
+        peer.append(timed(chia, peer_command))
+        time.sleep(pause)
+    (low, ours, high), peer = statistics.quantiles(ours[1:], n=4), statistics.median(peer[1:])
+    print(f"\nA warm {title} through serve, to sealed evidence")
+    print(f"  {ours:.1f} ms (quartiles {low:.1f} to {high:.1f}), the peer {peer:.1f} ms: {ours / peer:.2f} ×")
     served.process.terminate(), served.process.wait(), chia.close()
 
+
+def serve(bench):
+    warm(
+        bench.chia("docker"),
+        "container",
+        ["docker", "run", "--rm", "-i", "--network=none", lab.IMAGE, "/bin/true"],
+        0.5,
+    )
     chia = bench.chia()
     served = Served(chia)
     for count, clients in [(200, 1), (200, 8), (2000, 8)]:

@@ -44,14 +44,14 @@ def timed(chia, command):
     return (time.perf_counter() - began) * 1000
 
 
-def race(title, chia, rounds, **commands):
+def race(title, chia, rounds, pause=0.03, **commands):
     """Takes turns, so that noise falls on all alike. The first is ours."""
     times = {name: [] for name in commands}
     for _ in range(rounds + 1):
         for name, command in commands.items():
             times[name].append(timed(chia, command))
             # A sandbox's teardown goes on in the kernel, and must not be charged to the next.
-            time.sleep(0.03)
+            time.sleep(pause)
     print(f"\n{title}")
     ours = statistics.median(next(iter(times.values()))[1:])
     for name, found in times.items():

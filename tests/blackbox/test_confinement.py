@@ -135,7 +135,10 @@ def test_evidence_says_who_saw_each_protection(each):
     evidence = each.evidence()
     facts = evidence["protections"]
     assert evidence["executor"] == each.launcher.executor
-    assert facts["network"] == {"value": "loopback only", "source": "reported" if each.launcher.namespace else "inspected"}
+    assert facts["network"] == {
+        "value": "loopback only",
+        "source": "reported" if each.launcher.namespace else "inspected",
+    }
     assert facts["seccomp"]["source"] == ("reported" if each.launcher.takes_an_image else "inspected")
     assert int(facts["landlock_abi"]["value"]) >= 2 and "(uid 0)" not in facts["user"]["value"]
     assert set(evidence["enforcement"]) == set(evidence["limits"]) and set(evidence["enforcement"].values()) <= {

@@ -241,9 +241,13 @@ impl Leftover {
         }
     }
 
-    pub fn is_of(&self, sandbox: &str) -> bool {
+    pub fn name(&self) -> &str {
         let (Self::Container { name, .. } | Self::Pod(kubernetes::Place { name, .. })) = self;
-        format!("{name}-").starts_with(&format!("openchia-{sandbox}-"))
+        name
+    }
+
+    pub fn is_of(&self, sandbox: &str) -> bool {
+        format!("{}-", self.name()).starts_with(&format!("openchia-{sandbox}-"))
     }
 
     pub async fn remove(&self) -> Result<()> {

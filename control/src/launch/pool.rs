@@ -26,7 +26,7 @@ use crate::{
 /// Kinds of sandbox that are remembered, and of those how many are kept warm.
 const MAX_KINDS: usize = 64;
 const MAX_WARM_KINDS: usize = 4;
-const CROWDED_FOR: Duration = Duration::from_secs(60);
+const CROWDED_FOR: Duration = Duration::from_secs(20);
 /// How long one that is on its way may take to arrive, and so be removed cleanly.
 const CLOSING_PATIENCE: Duration = Duration::from_secs(3);
 const MAX_IDLE: Duration = Duration::from_secs(600);

@@ -1,6 +1,7 @@
 //! Marks a run as live with a lock, which the kernel drops however its owner dies.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File, TryLockError},
     io::{self, Write},
     os::unix::fs::MetadataExt,
@@ -34,6 +35,8 @@ pub enum Note {
     },
     /// Written before the thing is made.
     Leftover(Leftover),
+    /// The leftover of this name was refused, or has been removed.
+    Gone(String),
     Stop,
     /// Its owner has other runs too, so it is never killed for this one.
     Shared,
@@ -99,7 +102,15 @@ impl Marker {
     }
 
     pub fn leftovers(&self) -> Vec<Leftover> {
-        self.notes().filter_map(|note| if let Note::Leftover(it) = note { Some(it) } else { None }).collect()
+        let mut left = BTreeMap::new();
+        for note in self.notes() {
+            match note {
+                Note::Leftover(leftover) => left.insert(leftover.name().to_owned(), leftover),
+                Note::Gone(name) => left.remove(&name),
+                _ => None,
+            };
+        }
+        left.into_values().collect()
     }
 
     pub fn is_asked_to_stop(&self) -> bool {

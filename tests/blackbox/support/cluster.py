@@ -12,7 +12,9 @@ DOCS = Path(__file__).resolve().parents[3] / "docs/kubernetes.md"
 
 def documented(kind):
     """The YAML block of docs/kubernetes.md that declares this kind."""
-    return next(block for block in re.findall(r"```yaml\n(.*?)```", DOCS.read_text(), re.S) if f"kind: {kind}\n" in block)
+    return next(
+        block for block in re.findall(r"```yaml\n(.*?)```", DOCS.read_text(), re.S) if f"kind: {kind}\n" in block
+    )
 
 
 def kubectl(*words, stdin=None, check=True):

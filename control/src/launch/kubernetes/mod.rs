@@ -8,6 +8,7 @@ mod pending;
 mod pipe;
 mod pod;
 mod sandbox;
+mod seat;
 mod spec;
 mod status;
 mod trust;

@@ -1,9 +1,6 @@
 //! From asking for a pod until it runs, which may mean waiting for room.
 
-use std::{
-    sync::atomic::{AtomicUsize, Ordering},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use openchia_protocol::{Digest, units::Span};
@@ -14,6 +11,7 @@ use super::{
     cluster::{Backoff, Trouble},
     image::Image,
     pod::Pod,
+    seat::{self, Seat},
     spec::{self, STUB_NAME},
     status::{self, Phase},
 };
@@ -29,24 +27,6 @@ const LONGEST_WAIT: Span = Span::seconds(12 * 3600);
 const SLOW: Duration = Duration::from_secs(10);
 pub const PROFILE_FIX: &str = "put the profile from `openchia kubernetes seccomp` on the nodes, and name it in \
                                openchia.kubernetes.seccomp_profile";
-
-static OCCUPIED: AtomicUsize = AtomicUsize::new(0);
-
-/// Stands for a pod of this process that has a place on a node, and will give it up.
-pub struct Seat(());
-
-impl Seat {
-    fn new() -> Self {
-        OCCUPIED.fetch_add(1, Ordering::Relaxed);
-        Self(())
-    }
-}
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        OCCUPIED.fetch_sub(1, Ordering::Relaxed);
-    }
-}
 
 pub struct Running {
     pub pod: Pod,
@@ -90,8 +70,8 @@ impl Wait<'_> {
     fn for_place(&mut self, reason: &str, next: &str) -> Result<()> {
         let is_for_room = ["exceeded quota", "Insufficient", "Too many pods"].iter().any(|sign| reason.contains(sign));
         self.owner.make_room(reason)?;
-        if is_for_room && OCCUPIED.load(Ordering::Relaxed) > 0 {
-            self.counted = Instant::now();
+        if is_for_room {
+            self.counted = Instant::now() - seat::empty_for().min(self.counted.elapsed());
         }
         self.check(reason, next).and_then(|()| self.tell(reason))
     }
@@ -144,7 +124,9 @@ async fn attempt(kind: &Kind, image: &Image, name: String, wait: &mut Wait<'_>) 
     match started.await {
         Ok((digest, shown, seat)) => Ok(Running { pod, asked, shown, digest, seat }),
         Err(failure) => {
-            let _ = pod.remove().await;
+            if pod.remove().await.is_ok() {
+                owner.marker.note(&Note::Gone(pod.name))?;
+            }
             Err(failure)
         }
     }
@@ -159,10 +141,17 @@ async fn admit(pod: &Pod, asked: &Value, wait: &mut Wait<'_>) -> Result<Value> {
         };
         // It begins with the pod's name, which would make each run's reason look new.
         let Some(quota) = trouble.message.find("exceeded quota").map(|start| &trouble.message[start..]) else {
+            // A login that may not make it may not remove it either.
+            if trouble.status.is_some_and(|status| status.is_client_error()) {
+                wait.owner.marker.note(&Note::Gone(pod.name.clone()))?;
+            }
             return Err(rejected(pod, trouble));
         };
         wait.for_place(quota, "raise the namespace's quota, lower the package's `limits`")?;
-        backoff.pause(Duration::ZERO).await;
+        tokio::select! {
+            () = backoff.pause(Duration::ZERO) => {}
+            () = seat::VACATED.notified() => backoff = Backoff::new(),
+        }
     }
 }
 
