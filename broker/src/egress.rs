@@ -149,7 +149,8 @@ async fn perform(exchange: &mut Exchange<'_>, mut body: Incoming) -> Result<(), 
             broker.run.clients.get(&authorized.settings, &broker.run.credentials).await.map_err(Failure::transport)?;
         let credential = match &authorized.rule.credential {
             Some(name) => {
-                Some(broker.run.credentials.header(&authorized.settings, name, None).await.map_err(Failure::denied)?)
+                let header = broker.run.credentials.header(&authorized.settings, name, None);
+                Some(exchange.unless_abandoned(header).await?.map_err(Failure::denied)?)
             }
             None => None,
         };
@@ -249,14 +250,13 @@ async fn upload(
                 sink.write(bytes)?;
             }
             let last = piece.is_none();
-            let queued =
-                tokio::time::timeout(patience.0, pieces.send(piece)).await.map_err(|_| Failure::timeout(patience))?;
+            let queued = exchange.unless_stalled(patience, pieces.send(piece)).await?;
             if last || queued.is_err() {
                 return Ok(());
             }
         }
     };
-    let mut pump = std::pin::pin!(pump);
+    let mut pump = Box::pin(pump);
     tokio::select! {
         pumped = &mut pump => pumped?,
         early = &mut response => {
@@ -267,5 +267,6 @@ async fn upload(
             return Ok(early);
         }
     }
+    drop(pump);
     Ok(exchange.unless_stalled(patience, response).await?)
 }

@@ -119,7 +119,7 @@ impl<'a> Exchange<'a> {
             kind: self.kind,
             method: clip(&self.head.method),
             host,
-            path: if allowed && self.kind == Kind::Http { self.head.path().into() } else { clip(self.head.path()) },
+            path: if allowed && self.kind != Kind::Local { self.head.path().into() } else { clip(self.head.path()) },
             allowed,
             replayed: self.replayed,
             rule: self.rule.clone(),
@@ -135,14 +135,18 @@ impl<'a> Exchange<'a> {
         Ok(*self.recorded.insert((exchange, head)))
     }
 
-    /// Waits for a server, unless it is silent for too long or the program leaves.
-    pub async fn unless_stalled<T>(&mut self, patience: Span, work: impl Future<Output = T>) -> Result<T, Failure> {
+    /// A run that is ending waits for each exchange, so nothing may outlast the program that asked.
+    pub async fn unless_abandoned<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Failure> {
         tokio::select! {
             biased;
             done = work => Ok(done),
             () = self.reply.cancelled() => Err(Failure::abandoned()),
-            () = tokio::time::sleep(patience.0) => Err(Failure::timeout(patience)),
         }
+    }
+
+    /// Waits for a server, unless it is silent for too long or the program leaves.
+    pub async fn unless_stalled<T>(&mut self, patience: Span, work: impl Future<Output = T>) -> Result<T, Failure> {
+        self.unless_abandoned(tokio::time::timeout(patience.0, work)).await?.map_err(|_| Failure::timeout(patience))
     }
 
     pub fn begin_answer(&mut self, head: ResponseHead) -> io::Result<()> {

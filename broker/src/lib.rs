@@ -24,6 +24,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
+pub use client::causes;
 pub use credentials::{Credentials, Unavailable};
 pub use host::{Host, Progress, Sink};
 pub use local::is_origin;

@@ -53,8 +53,14 @@ fn check(name: impl Into<String>, outcome: Result<String>) -> Check {
 /// A cluster is tried only if `choice` or the config names one, since a trial makes a pod in it.
 pub async fn diagnose(home: &Home, choice: Choice) -> Diagnosis {
     choice::forget_failures(home);
-    let loaded = Config::load(home);
-    let config = loaded.clone().unwrap_or_default();
+    let config = match Config::load(home) {
+        Ok(config) => config,
+        // A trial would be signed, and the config can name the key.
+        Err(error) => {
+            let checks = vec![check("config", Err(error.next("correct that line, and run this again")))];
+            return Diagnosis { can_run: false, auto: None, checks };
+        }
+    };
     let mut checks = Vec::new();
     let mut auto = None;
     for executor in choice::AUTO_ORDER {
@@ -75,13 +81,7 @@ pub async fn diagnose(home: &Home, choice: Choice) -> Diagnosis {
     }
 
     let state = if config.digest.is_some() { "is valid" } else { "is absent, so nothing can be reached" };
-    let can_load = loaded.is_ok();
-    checks.push(check(
-        "config",
-        loaded
-            .map(|_| format!("{} {state}", home.config_file.display()))
-            .map_err(|error| error.next("correct that line")),
-    ));
+    checks.push(check("config", Ok(format!("{} {state}", home.config_file.display()))));
     if !config.broker.egress.ca_files.is_empty() {
         let roots = config
             .broker
@@ -107,7 +107,7 @@ pub async fn diagnose(home: &Home, choice: Choice) -> Diagnosis {
     }
     let store = store(home, &config).await;
     let has_executor = has_cluster || (auto.is_some() && choice != Choice::Named(Executor::Kubernetes));
-    let can_run = has_executor && can_load && store.is_ok();
+    let can_run = has_executor && store.is_ok();
     checks.push(check("store", store));
     Diagnosis { can_run, auto, checks }
 }

@@ -50,6 +50,11 @@ impl Home {
         Ok(Digest::of(id.concat()).short())
     }
 
+    /// The evidence of installing is thrown away, and kept apart meanwhile so that it is nobody's `last` run.
+    pub fn for_steps(&self) -> Self {
+        Self { records: self.cache("steps"), ..self.clone() }
+    }
+
     /// What can be deleted at any time.
     pub fn cache(&self, name: impl AsRef<Path>) -> PathBuf {
         self.data.join("cache").join(name)

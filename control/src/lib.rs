@@ -16,6 +16,7 @@ pub mod runtime;
 pub mod service;
 pub mod store;
 pub mod terminal;
+mod threads;
 pub mod workspace;
 mod yaml;
 

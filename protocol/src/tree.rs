@@ -110,7 +110,7 @@ impl Tree {
             path.as_os_str().as_bytes().split(|byte| *byte == b'/').all(|part| !matches!(part, b"" | b"." | b".."));
         let has_folder =
             path.parent().is_some_and(|parent| parent == Path::new("") || self.0.get(parent) == Some(&Node::Folder));
-        (is_plain && has_folder && self.0.insert(path, node).is_none()).then_some(())
+        (is_plain && has_folder && !self.0.contains_key(&path)).then(|| drop(self.0.insert(path, node)))
     }
 
     /// Like [`Tree::add`], and makes the folders on the way.

@@ -36,7 +36,7 @@ def test_the_unit_has_its_ceilings_and_is_collected(make_chia):
         chia, "--limit=memory=256MiB", "--limit=processes=50", "--limit=cpus=1", "--limit=time=2m"
     )
     unit = evidence["protections"]["systemd_unit"]["value"]
-    expected = ["MemoryMax=268435456", "MemorySwapMax=0", "TasksMax=52", "CPUQuotaPerSecUSec=1s", "RuntimeMaxUSec=3min"]
+    expected = ["MemoryMax=268435456", "MemorySwapMax=0", "TasksMax=52", "CPUQuotaPerSecUSec=1s", "RuntimeMaxUSec=1h 2min"]
     assert set(expected) <= set(systemctl(chia, "show", unit).splitlines())
     assert {
         evidence["protections"][f"systemd_{name}"]["value"]

@@ -21,7 +21,7 @@ use nix::{
 use openchia_protocol::{layout, policy, wire::Plan};
 
 use crate::{
-    step::{Refused, Step},
+    step::{Refusal, Step},
     view,
 };
 
@@ -37,7 +37,7 @@ pub struct Confined {
 }
 
 /// Confines the worker itself, and so everything that it starts.
-pub fn confine(plan: &Plan, own_user_namespace: bool) -> Result<Confined, Refused> {
+pub fn confine(plan: &Plan, own_user_namespace: bool) -> Result<Confined, Refusal> {
     limit_resources(plan, own_user_namespace).step("set resource limits")?;
     // Before the filter, which denies this call.
     limit_cpus(plan.cpus).step("limit the CPUs")?;

@@ -10,7 +10,7 @@ use openchia_protocol::{layout, wire::Plan};
 
 use crate::{
     isolate::{HOSTNAME, INSIDE_ID},
-    net::Authority,
+    net::CertificateAuthority,
 };
 
 pub const USER: &str = "agent";
@@ -67,7 +67,7 @@ pub fn login() -> io::Result<()> {
 }
 
 /// What every sandbox gets, whoever built its view.
-pub fn essentials(authority: &Authority) -> io::Result<()> {
+pub fn essentials(authority: &CertificateAuthority) -> io::Result<()> {
     write(layout::CA_BUNDLE, authority.pem())?;
     link("/etc/pki/tls/certs/ca-bundle.crt", layout::CA_BUNDLE)?;
     write(JAVA_TRUST_STORE, java_trust_store(authority.der()))?;

@@ -26,7 +26,7 @@ use openchia_protocol::wire::{Exceeded, OUT_OF_MEMORY};
 
 use crate::{
     cgroup::Cgroup,
-    step::{Refused, Step},
+    step::{Refusal, Step},
     sys,
 };
 
@@ -54,17 +54,17 @@ impl Isolation {
     }
 }
 
-fn refused(cause: impl Into<io::Error>) -> Refused {
-    Refused::Namespaces(cause.into().to_string())
+fn refused(cause: impl Into<io::Error>) -> Refusal {
+    Refusal::Namespaces(cause.into().to_string())
 }
 
 /// Ubuntu's AppArmor lets the namespaces be made, and withholds the capabilities in them.
-fn use_namespaces() -> Result<(), Refused> {
+fn use_namespaces() -> Result<(), Refusal> {
     sethostname(HOSTNAME).and_then(|()| sys::loopback_up()).map_err(refused)
 }
 
 /// It mounts nothing, since the usual AppArmor profile of a container forbids that.
-pub fn leave_network() -> Result<Isolation, Refused> {
+pub fn leave_network() -> Result<Isolation, Refusal> {
     let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
     unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS)
         .map_err(refused)?;
@@ -78,7 +78,7 @@ pub fn interfaces() -> nix::Result<BTreeSet<String>> {
 }
 
 /// Returns only in the new PID 1, or with the reason that there is none.
-pub fn enter(cgroup: &Cgroup) -> Result<Isolation, Refused> {
+pub fn enter(cgroup: &Cgroup) -> Result<Isolation, Refusal> {
     let namespaces = CloneFlags::CLONE_NEWUSER
         | CloneFlags::CLONE_NEWNS
         | CloneFlags::CLONE_NEWPID
@@ -129,7 +129,7 @@ fn keep(init: Pid, signals: &SigSet, cgroup: &Cgroup) -> ! {
 }
 
 /// Under root this gives up the right to read the store, so the view's sources are opened first.
-pub fn become_mapped_user(Mapping(mut keeper): Mapping) -> Result<(), Refused> {
+pub fn become_mapped_user(Mapping(mut keeper): Mapping) -> Result<(), Refusal> {
     let mut errno = [0];
     keeper.read_exact(&mut errno).step("hear from the keeper")?;
     if errno != [0] {

@@ -25,7 +25,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use openchia_protocol::wire::{Broken, Control, Event, Link, Side, VERSION, Violation};
 use tokio::net::unix::pipe;
 
-use crate::{cgroup::Cgroup, isolate::Isolation, net::Authority, step::Refused};
+use crate::{cgroup::Cgroup, isolate::Isolation, net::CertificateAuthority, step::Refusal};
 
 fn main() -> ExitCode {
     sys::forget_inheritance();
@@ -57,7 +57,7 @@ fn in_pod() -> io::Result<()> {
     work(isolation, Cgroup::of_container())
 }
 
-fn work(isolation: Result<Isolation, Refused>, cgroup: Cgroup) -> io::Result<()> {
+fn work(isolation: Result<Isolation, Refusal>, cgroup: Cgroup) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(serve(isolation, cgroup));
     // Exiting ends everything in the PID namespace; tidying first would only delay that.
@@ -65,12 +65,12 @@ fn work(isolation: Result<Isolation, Refused>, cgroup: Cgroup) -> io::Result<()>
     outcome.map_err(io::Error::other)
 }
 
-async fn serve(isolation: Result<Isolation, Refused>, cgroup: Cgroup) -> Result<(), Broken> {
+async fn serve(isolation: Result<Isolation, Refusal>, cgroup: Cgroup) -> Result<(), Broken> {
     let mut link = connect()?;
     link.send(Control::Hello { version: VERSION });
     link.flush().await?;
     // Made while the host is still admitting the package.
-    let ready = isolation.and_then(|isolation| Ok((isolation, Authority::new()?)));
+    let ready = isolation.and_then(|isolation| Ok((isolation, CertificateAuthority::new()?)));
     let Event::Control(Control::Prepare(plan)) = link.next().await? else {
         return Err(Violation::OutOfTurn("prepare").into());
     };

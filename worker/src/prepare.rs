@@ -17,9 +17,9 @@ use crate::{
     confine::confine,
     furnish,
     isolate::{self, Isolation},
-    net::{Authority, Network},
+    net::{CertificateAuthority, Network},
     program::Held,
-    step::{Refused, Step},
+    step::{Refusal, Step},
     view,
     workspace::Workspace,
 };
@@ -32,7 +32,12 @@ pub struct Prepared {
     pub confinement: Confinement,
 }
 
-pub fn prepare(plan: &Plan, isolation: Isolation, authority: Authority, cgroup: Cgroup) -> Result<Prepared, Refused> {
+pub fn prepare(
+    plan: &Plan,
+    isolation: Isolation,
+    authority: CertificateAuthority,
+    cgroup: Cgroup,
+) -> Result<Prepared, Refusal> {
     umask(Mode::from_bits_truncate(0o022));
 
     let (own_view, own_user) = (matches!(isolation, Isolation::Own(_)), isolation.has_own_user_namespace());
@@ -53,7 +58,7 @@ pub fn prepare(plan: &Plan, isolation: Isolation, authority: Authority, cgroup: 
         let mut tree = verified(snapshot)?;
         if let Some(copy) = plan.copy.as_ref().filter(|copy| copy.of == snapshot.at) {
             tree.0.retain(|path, _| !copy.except.iter().any(|name| path == Path::new(name)));
-            workspace = Workspace::copy(copy.of.as_ref(), tree).map_err(|cause| Refused::Program {
+            workspace = Workspace::copy(copy.of.as_ref(), tree).map_err(|cause| Refusal::Program {
                 program: plan.command[0].to_string_lossy().into(),
                 cause: format!("its files do not fit in `limits.scratch`: {cause}"),
             })?;
@@ -80,7 +85,7 @@ pub fn prepare(plan: &Plan, isolation: Isolation, authority: Authority, cgroup: 
     Ok(Prepared { held, network, cgroup, workspace, confinement })
 }
 
-fn verified(snapshot: &Snapshot) -> Result<Tree, Refused> {
+fn verified(snapshot: &Snapshot) -> Result<Tree, Refusal> {
     let at = Path::new(&snapshot.at);
     let tree = match snapshot.single_file {
         true => Node::of_file(at).map(|node| Tree([(layout::SINGLE_FILE.into(), node)].into())),
@@ -88,5 +93,5 @@ fn verified(snapshot: &Snapshot) -> Result<Tree, Refused> {
     };
     tree.ok()
         .filter(|tree| tree.digest() == snapshot.digest)
-        .ok_or_else(|| Refused::Damaged { at: snapshot.at.clone() })
+        .ok_or_else(|| Refusal::Damaged { at: snapshot.at.clone() })
 }

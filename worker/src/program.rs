@@ -23,7 +23,7 @@ use openchia_protocol::{layout, wire::Plan};
 use crate::{
     furnish,
     isolate::INSIDE_ID,
-    step::{Refused, Step},
+    step::{Refusal, Step},
     sys,
 };
 
@@ -55,7 +55,7 @@ pub struct Pipes {
 }
 
 impl Held {
-    pub fn fork(plan: &Plan, ruleset: RulesetCreated) -> Result<Self, Refused> {
+    pub fn fork(plan: &Plan, ruleset: RulesetCreated) -> Result<Self, Refusal> {
         let pipe = || io::pipe().step("make a pipe");
         let ((its_stdin, stdin), (stdout, its_stdout), (stderr, its_stderr)) = (pipe()?, pipe()?, pipe()?);
         let (mut gate, mut its_gate) = UnixStream::pair().step("make a socket")?;
@@ -82,10 +82,10 @@ impl Held {
         })
     }
 
-    pub fn release(mut self) -> Result<Pipes, Refused> {
+    pub fn release(mut self) -> Result<Pipes, Refusal> {
         let cause =
             self.gate.write_all(&[0]).and_then(|()| io::read_to_string(&self.gate)).step("start the program")?;
-        if cause.is_empty() { Ok(self.pipes) } else { Err(Refused::Program { program: self.program, cause }) }
+        if cause.is_empty() { Ok(self.pipes) } else { Err(Refusal::Program { program: self.program, cause }) }
     }
 }
 

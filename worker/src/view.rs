@@ -15,7 +15,7 @@ use openchia_protocol::{layout, policy, wire::Plan};
 
 use crate::{
     isolate, sampler,
-    step::{Refused, Step},
+    step::{Refusal, Step},
     sys,
 };
 
@@ -29,7 +29,7 @@ enum Source {
 }
 
 /// Leaves the root writable, for furnishing. [`seal`] ends that.
-pub fn build(plan: &Plan, mapping: isolate::Mapping) -> Result<(), Refused> {
+pub fn build(plan: &Plan, mapping: isolate::Mapping) -> Result<(), Refusal> {
     let sources = open_sources(plan)?;
     isolate::become_mapped_user(mapping)?;
 
@@ -52,12 +52,12 @@ pub fn build(plan: &Plan, mapping: isolate::Mapping) -> Result<(), Refused> {
     env::set_current_dir("/").step("enter the new root")
 }
 
-pub fn seal() -> Result<(), Refused> {
+pub fn seal() -> Result<(), Refusal> {
     let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY | PLAIN;
     mount(None::<&str>, "/", None::<&str>, flags, None::<&str>).step("make the root read-only")
 }
 
-fn open_sources(plan: &Plan) -> Result<Vec<(PathBuf, Source)>, Refused> {
+fn open_sources(plan: &Plan) -> Result<Vec<(PathBuf, Source)>, Refusal> {
     let copy = |path: &Path, devices| {
         sys::read_only_copy(path, devices).map(Source::Mount).step(format_args!("open {}", path.display()))
     };
@@ -79,7 +79,7 @@ fn open_sources(plan: &Plan) -> Result<Vec<(PathBuf, Source)>, Refused> {
     Ok(sources)
 }
 
-fn filesystem(kind: &str, at: &str, flags: MsFlags, options: &str) -> Result<(), Refused> {
+fn filesystem(kind: &str, at: &str, flags: MsFlags, options: &str) -> Result<(), Refusal> {
     let mounted = fs::create_dir_all(at).and_then(|()| Ok(mount(Some(kind), at, Some(kind), flags, Some(options))?));
     mounted.step(format_args!("mount {kind} on {at}"))
 }

@@ -16,7 +16,12 @@ fn allow(comment: &str, names: &[&str], arguments: &[Value]) -> Value {
 }
 
 fn profile() -> Value {
-    let without = |bits: u32| [json!({"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": bits, "valueTwo": 0})];
+    let without_refused = |call: &str| {
+        let mut lines = policy::entries(POLICY).map(|(key, words)| (key, words.collect::<Vec<_>>()));
+        let (_, words) = lines.find(|(key, words)| *key == "refuse" && words[0] == call).unwrap();
+        let bits = u32::from_str_radix(words[4].trim_start_matches("0x"), 16).unwrap();
+        [json!({"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": bits, "valueTwo": 0})]
+    };
     let namespaces = libc::CLONE_NEWUSER | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
     let plain: Vec<_> = policy::words(POLICY, "allow").filter(|name| !["clone", "unshare"].contains(name)).collect();
     json!({
@@ -24,8 +29,8 @@ fn profile() -> Value {
         "defaultErrnoRet": libc::ENOSYS,
         "syscalls": [
             allow("what syscalls.policy allows; the worker's own filter narrows it", &plain, &[]),
-            allow("threads and processes, with no new namespace", &["clone"], &without(0x7e02_0000)),
-            allow("likewise", &["unshare"], &without(0x7e02_0080)),
+            allow("threads and processes, with no new namespace", &["clone"], &without_refused("clone")),
+            allow("likewise", &["unshare"], &without_refused("unshare")),
             allow(
                 "how the worker leaves the pod's network: new user, network, IPC and UTS namespaces",
                 &["unshare"],

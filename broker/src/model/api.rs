@@ -1,9 +1,8 @@
 //! Which model API a request is for, and where a route serves it.
 
-use openchia_protocol::{endpoint::Endpoint, keywords, policy, text::matches_pattern, wire::RequestHead};
+use openchia_protocol::{endpoint::Endpoint, keywords, wire::RequestHead};
 use url::Url;
 
-use super::POLICY;
 use crate::{Broker, local, settings::Route};
 
 keywords!(Api, "a model API" {
@@ -31,7 +30,7 @@ const OPERATIONS: [Operation; 5] = [
 pub fn is_provider(head: &RequestHead) -> bool {
     let endpoint = head.authority.parse::<Endpoint>().ok();
     let name = endpoint.as_ref().and_then(|endpoint| endpoint.host.name());
-    name.is_some_and(|name| policy::words(POLICY, "provider").any(|pattern| matches_pattern(pattern, name)))
+    name.is_some_and(super::gate::is_provider)
 }
 
 impl Operation {

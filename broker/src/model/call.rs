@@ -79,10 +79,20 @@ struct Call<'a, 'b> {
 }
 
 /// An attempt whose worst case is held.
-struct Hold {
-    exchange: u64,
+struct Hold<'a> {
+    broker: &'a Broker,
+    slot: &'a Name,
     reserved: Charge,
+    /// The worst case, until more is known.
+    charged: Charge,
     daily: bool,
+}
+
+/// A batch's runs share their books, so a journal that fails must not leave room held.
+impl Drop for Hold<'_> {
+    fn drop(&mut self) {
+        self.broker.run.books.settle(&self.broker.account, self.slot, self.reserved, self.charged);
+    }
 }
 
 impl<'a, 'b> Call<'a, 'b> {
@@ -136,7 +146,14 @@ impl<'a, 'b> Call<'a, 'b> {
 
     /// False if the route failed before its first byte and another is to be tried.
     async fn attempt(&mut self, name: &Name, has_fallback: bool) -> Result<bool, Stop> {
-        let (settings, hold, sending) = self.reserve(name).await?;
+        let (settings, hold, sending) = match self.reserve(name).await {
+            // An earlier route failed only for now, so an unusable fallback must not make that final.
+            Err(Stop::Failed(failure)) if self.attempts > 0 && failure.status != Failure::ABANDONED => {
+                let reason = format!("the route failed, and its fallback `{name}` cannot be used: {}", failure.reason);
+                return if has_fallback { Ok(false) } else { Err(Failure::transport(reason).into()) };
+            }
+            other => other?,
+        };
         let route = &settings.models[name];
         self.broker.host.sync().await?;
         let mut response = match self.exchange.unless_stalled(route.timeout, sending).await {
@@ -146,7 +163,7 @@ impl<'a, 'b> Call<'a, 'b> {
                     Failure::transport(format_args!("the route `{name}` did not answer: {}", client::describe(&error)));
                 // Once connected, the provider may have done the work.
                 self.settle(
-                    &hold,
+                    hold,
                     if error.is_connect() { Basis::Unbilled } else { Basis::Reservation },
                     None,
                     route,
@@ -155,7 +172,7 @@ impl<'a, 'b> Call<'a, 'b> {
                 return if has_fallback { Ok(false) } else { Err(failure.into()) };
             }
             Err(failure) => {
-                self.settle(&hold, Basis::Reservation, None, route, Some(&failure.reason))?;
+                self.settle(hold, Basis::Reservation, None, route, Some(&failure.reason))?;
                 return if has_fallback && failure.status != Failure::ABANDONED {
                     Ok(false)
                 } else {
@@ -168,7 +185,7 @@ impl<'a, 'b> Call<'a, 'b> {
         let limit = (MAX_RESPONSE_BYTES, || Failure::oversize("the provider's answer is over 128MiB"));
         if !status.is_success() {
             self.settle(
-                &hold,
+                hold,
                 Basis::Unbilled,
                 None,
                 route,
@@ -208,7 +225,7 @@ impl<'a, 'b> Call<'a, 'b> {
         };
         let failure = if let Err(Stop::Failed(failure)) = &relayed { Some(failure.reason.as_str()) } else { None };
         let basis = if self.request.operation.is_free() { Basis::Unbilled } else { Basis::Reservation };
-        self.settle(&hold, basis, Some(&meter), route, failure)?;
+        self.settle(hold, basis, Some(&meter), route, failure)?;
         relayed.map(|()| true)
     }
 
@@ -216,7 +233,7 @@ impl<'a, 'b> Call<'a, 'b> {
     async fn reserve(
         &mut self,
         name: &Name,
-    ) -> Result<(Arc<Settings>, Hold, impl Future<Output = reqwest::Result<reqwest::Response>> + use<>), Stop> {
+    ) -> Result<(Arc<Settings>, Hold<'a>, impl Future<Output = reqwest::Result<reqwest::Response>> + use<>), Stop> {
         let (broker, operation) = (self.broker, self.request.operation);
         let run = &broker.run;
         'afresh: loop {
@@ -227,9 +244,10 @@ impl<'a, 'b> Call<'a, 'b> {
             demand.is_new_call &= self.attempts == 0;
             let client = run.clients.get(&settings, &run.credentials).await.map_err(Failure::transport)?.routes;
             let credential = match &route.credential {
-                Some(credential) => Some(
-                    run.credentials.header(&settings, credential, bare_header(route)).await.map_err(Failure::denied)?,
-                ),
+                Some(credential) => {
+                    let header = run.credentials.header(&settings, credential, bare_header(route));
+                    Some(self.exchange.unless_abandoned(header).await?.map_err(Failure::denied)?)
+                }
                 None => None,
             };
 
@@ -254,6 +272,8 @@ impl<'a, 'b> Call<'a, 'b> {
                 }
             };
 
+            let daily = settings.max_usd_per_day.is_some();
+            let hold = Hold { broker, slot: self.slot.0, reserved, charged: reserved, daily };
             self.attempts += 1;
             self.exchange.credential.clone_from(&route.credential);
             let (exchange, _) = self.exchange.record(true)?;
@@ -276,7 +296,6 @@ impl<'a, 'b> Call<'a, 'b> {
                 .post(operation.url(route, &self.exchange.head))
                 .headers(headers)
                 .body(self.request.body_for(route, output_cap));
-            let hold = Hold { exchange, reserved, daily: settings.max_usd_per_day.is_some() };
             return Ok((settings, hold, async { request.send().await }));
         }
     }
@@ -291,14 +310,14 @@ impl<'a, 'b> Call<'a, 'b> {
 
     /// `basis` holds unless the meter has a reported usage.
     fn settle(
-        &self,
-        hold: &Hold,
+        &mut self,
+        mut hold: Hold<'_>,
         basis: Basis,
         meter: Option<&Meter>,
         route: &Route,
         failure: Option<&str>,
     ) -> io::Result<()> {
-        let Broker { run, host, account, .. } = self.broker;
+        let (host, (exchange, _)) = (&self.broker.host, self.exchange.record(true)?);
         let usage = meter.and_then(Meter::usage);
         let (basis, charged) = match (usage, basis) {
             (Some(usage), _) => {
@@ -309,18 +328,11 @@ impl<'a, 'b> Call<'a, 'b> {
         };
         let (model_served, failure) =
             (meter.and_then(|meter| meter.model.clone()), failure.map(|reason| self.exchange.fit_to_record(reason)));
-        host.record(Event::Settlement(Settlement {
-            exchange: hold.exchange,
-            charged,
-            basis,
-            usage,
-            model_served,
-            failure,
-        }))?;
+        host.record(Event::Settlement(Settlement { exchange, charged, basis, usage, model_served, failure }))?;
         if hold.daily {
             host.with_day(&mut |day| day.settle_usd(hold.reserved, charged))?;
         }
-        run.books.settle(account, self.slot.0, hold.reserved, charged);
+        hold.charged = charged;
         Ok(())
     }
 }

@@ -23,6 +23,10 @@ fn any_matches(patterns: &[impl AsRef<str>], name: &str) -> bool {
         || patterns().any(|pattern| pattern.contains('*') && matches_pattern(pattern, name))
 }
 
+pub fn is_provider(host: &str) -> bool {
+    any_matches(listed("provider"), host)
+}
+
 pub fn admits_beta(admit: &[String], beta: &str) -> bool {
     any_matches(listed("beta"), beta) || any_matches(admit, beta)
 }
@@ -135,6 +139,8 @@ impl Gate<'_> {
             (_, Value::Null) => Ok(()),
             ("input", _) if parent == Some("tool_use") => Ok(()),
             (key, _) if listed("opaque").contains(&key) => Ok(()),
+            // What a type allows is checked under the plain spelling alone.
+            ("type", _) if key != "type" => self.require("field", key),
             ("type", Value::String(kind)) if any_matches(self.builtins, kind) => {
                 self.extras.builtin_tools += 1;
                 Ok(())

@@ -44,7 +44,7 @@ impl ModelRequest {
         if head.header("content-encoding").is_some_and(|coding| coding != b"identity") {
             return Err(Failure::malformed("a model request must not be compressed (`Content-Encoding`)"));
         }
-        if bytes.len() > MAX_VALUES && memchr::memchr2_iter(b',', b'[', bytes).count() > MAX_VALUES {
+        if bytes.len() > MAX_VALUES && memchr::memchr3_iter(b',', b'[', b'{', bytes).count() > MAX_VALUES {
             return Err(Failure::request_too_large(format_args!("the request has more than {MAX_VALUES} values")));
         }
         let mut body: Map<String, Value> = serde_json::from_slice(bytes).map_err(|error| {
@@ -138,9 +138,12 @@ impl ModelRequest {
         if let [first, ..] = cap_fields(self.operation) {
             cap_fields(self.operation).iter().for_each(|field| drop(self.body.shift_remove(*field)));
             let field = match self.operation.api {
-                Api::ChatCompletions => {
-                    route.output_cap_field.map(CapField::as_str).or(self.cap_field).unwrap_or(usual_cap_field(route))
-                }
+                Api::ChatCompletions => route
+                    .output_cap_field
+                    .or(required_cap_field(route))
+                    .map(CapField::as_str)
+                    .or(self.cap_field)
+                    .unwrap_or(first),
                 _ => first,
             };
             self.body.insert(field.into(), output_cap.into());
@@ -173,10 +176,10 @@ fn cap_fields(operation: Operation) -> &'static [&'static str] {
 }
 
 /// OpenAI's reasoning models refuse `max_tokens`, and some compatible servers know nothing else.
-fn usual_cap_field(route: &Route) -> &'static str {
+fn required_cap_field(route: &Route) -> Option<CapField> {
     let host = route.base_url.host_str().unwrap_or_default();
     let is_openai = host == "api.openai.com" || host.ends_with(".azure.com");
-    if is_openai { CapField::MaxCompletionTokens } else { CapField::MaxTokens }.as_str()
+    is_openai.then_some(CapField::MaxCompletionTokens)
 }
 
 /// The few headers that go to a provider, and the betas that were dropped from them.

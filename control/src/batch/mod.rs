@@ -31,8 +31,8 @@ use crate::{
     home::Home,
     launch::{Supply, choice::Site},
     package::{OneOff, Package, snapshot},
-    run::on_own_thread,
     store::{StoredRun, key, verify::Evidence},
+    threads::on_own_thread,
     workspace::Origin,
 };
 

@@ -8,7 +8,7 @@ use openchia::{
     package::Package,
     run::again::Earlier,
     store::{StoredRun, key, verify::Evidence},
-    terminal::{escape_lines, note},
+    terminal::{aside, escape_json, escape_lines, note},
 };
 
 use super::{
@@ -60,11 +60,11 @@ impl Replay {
 
         let comparison = earlier.compare(&recording, &sealed.summary);
         if shell.json {
-            eprintln!("{}", serde_json::json!(comparison));
+            aside(escape_json(&serde_json::json!(comparison).to_string()));
         } else {
             if let Some(divergence) = &comparison.divergence {
                 note(format!("the replay diverged: {}", divergence.what));
-                divergence.diff.lines().for_each(|line| eprintln!("  {}", escape_lines(line)));
+                divergence.diff.lines().for_each(|line| aside(format_args!("  {}", escape_lines(line))));
             }
             let requests =
                 if comparison.divergence.is_none() { "every request matched" } else { "the requests differ" };

@@ -11,7 +11,7 @@ use openchia::{
         waiting::{self, Refusal},
     },
     launch::choice::Site,
-    package::{Package, approval_reasons},
+    package::Package,
     review::package::PackageView,
     store::ledger::Ledger,
 };
@@ -82,9 +82,7 @@ impl Approve {
             && !has_terms
             && (!is_pinned
                 || openchia::runtime::pin::check(home, config, &site, &package, &before.valid).await.is_ok());
-        let is_needed = has_terms
-            || approval::waiting::is_declined(home, package.id)?
-            || !approval_reasons(&package.manifest, config).is_empty();
+        let is_needed = has_terms || package.needs_approval(home, config)?;
         if yes && config.host.forbids_unreviewed {
             return Err(
                 Error::new(Fault::Approval, "the operator forbids --yes").next("review the package on a terminal")

@@ -3,13 +3,12 @@
 use std::{collections::BTreeSet, num::NonZeroU16, path::PathBuf};
 
 use clap::Args;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use openchia::{
     Result,
     batch::{Batch, Finished, News, Start},
     launch::Supply,
     run::Request,
-    terminal::note,
+    terminal::{self, note},
 };
 use openchia_protocol::evidence::{BatchSummary, TaskStatus, TaskSummary};
 use serde_json::json;
@@ -95,11 +94,8 @@ impl BatchCommand {
             print::count(batch.file.tasks.len(), "task")
         ));
 
-        let style =
-            ProgressStyle::with_template("[{bar:30}] {pos} of {len} {wide_msg}").expect("the template is well formed");
-        let bar = ProgressBar::new(batch.file.tasks.len() as u64)
-            .with_style(style.progress_chars("=> "))
-            .with_finish(ProgressFinish::AndClear);
+        let bar = terminal::bar("[{bar:30}] {pos} of {len} {wide_msg}");
+        bar.set_length(batch.file.tasks.len() as u64);
         let (supply, mut running) = (self.crowd.supply(shell)?, BTreeSet::new());
         let tell = |news: News<'_>| {
             match news {

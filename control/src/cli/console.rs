@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::resource::{Resource, getrlimit, setrlimit},
@@ -86,8 +86,7 @@ pub fn console(quiet: bool) -> io::Result<Console> {
 
 /// Keeps a tree of the run's Episodes below its output, and says when it waits for a person.
 pub fn show_episodes(console: &mut Console, episodes: Vec<Episode>, run: String) {
-    let style = ProgressStyle::with_template("{msg}").expect("the template is well formed");
-    let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+    let bar = openchia::terminal::bar("{msg}");
     // Nothing is drawn while a line of the program's is unfinished, since redrawing would wipe it.
     let is_mid_line = Arc::new(AtomicBool::new(false));
     for (stream, is_terminal) in [(&mut console.stdout, io::stdout().is_terminal()), (&mut console.stderr, true)] {

@@ -61,7 +61,7 @@ pub fn open(shell: &Shell, name: &Path, trust: &Trust) -> Result<Reviewed> {
 
 /// For the views that have no line of their own for the verdict.
 pub fn warn_if_unverified(run: &Reviewed) {
-    if let (Err(error), true) = (&run.verdict, run.evidence.seal.is_some() || run.summary.ended.is_some()) {
+    if let (Err(error), false) = (&run.verdict, run.is_unsealed()) {
         note(format!("run {} DOES NOT VERIFY: {error}", run.started().run));
     }
 }

@@ -51,17 +51,14 @@ impl Init {
             Template::ImplementAndCheck => files!("../../examples/implement-and-check":
                 "openchia.yaml", "README.md", "TASK.md", "agent.py", "gate.py", "implement.py", "review.py", "round.py", "task.py"),
         };
-        let manifest = files[0].1;
         let folder = fs::create_dir_all(&self.folder)
             .and_then(|()| fs::canonicalize(&self.folder))
             .on("create", &self.folder)?;
         let name = folder.file_name().unwrap_or_default().to_string_lossy().replace(' ', "-");
         let name = name.parse::<Name>().map_or("agent".into(), |name| name.to_string());
-        if !write_once(
-            &folder.join(FILE_NAME),
-            manifest.replace("name: implement-and-check", "name: NAME").replace("NAME", &name).as_bytes(),
-            0o644,
-        )? {
+        let named = |line: &str| if line.starts_with("name:") { format!("name: \"{name}\"\n") } else { line.into() };
+        let manifest: String = files[0].1.split_inclusive('\n').map(named).collect();
+        if !write_once(&folder.join(FILE_NAME), manifest.as_bytes(), 0o644)? {
             return Err(Error::input(format_args!("{} already has an {FILE_NAME}", self.folder.display()))
                 .next("edit it, or name a new folder"));
         }
@@ -70,7 +67,7 @@ impl Init {
         for (name, content) in &files[1..] {
             written.extend(write_once(&folder.join(name), content.as_bytes(), 0o644)?.then_some(*name));
         }
-        let flags = if matches!(self.template, Template::ImplementAndCheck) { " --workspace REPOSITORY" } else { "" };
+        let flags = if manifest.contains("workspace: write") { " --workspace REPOSITORY" } else { "" };
         let said = format!(
             "wrote {}; run it with `openchia run {}{flags}`",
             print::list(&written),

@@ -15,7 +15,7 @@ use openchia::{
         StoredRun,
         blobs::Blobs,
         live::is_live,
-        logs::{sandbox_named, unread},
+        logs::{Kept, file_name, unread},
     },
 };
 use openchia_protocol::{evidence::LogStream, units::Size};
@@ -52,11 +52,13 @@ pub struct Outputs {
 impl Logs {
     pub fn run(self, shell: &Shell) -> Exit {
         let run = StoredRun::find(&shell.home, &self.run)?;
-        let sandbox = sandbox_named(&run, self.episode)?;
+        let (is_over, first) = (run.seal_file().exists(), Kept::of(&run)?);
+        let sandbox = first.sandbox_named(self.episode.as_deref())?;
+        let kept = || if is_over { Ok(first.clone()) } else { Kept::of(&run) };
         if shell.json {
             let text = |stream| -> Result<String> {
                 let mut bytes = Vec::new();
-                unread(&run, &sandbox, stream, 0, true)?.read_to_end(&mut bytes)?;
+                unread(&run, (sandbox, stream), 0, Some(kept))?.read_to_end(&mut bytes)?;
                 Ok(String::from_utf8_lossy(&bytes).into())
             };
             return print::json(
@@ -67,11 +69,17 @@ impl Logs {
             (LogStream::Stdout, console::writer(io::stdout().as_fd())?, 0),
             (LogStream::Stderr, console::writer(io::stderr().as_fd())?, 0),
         ];
+        // A child's logs close before the run ends.
+        let mut was_open = [true; 2];
         loop {
             let is_last_pass = !self.follow || !is_live(&shell.home, &run.id)?;
-            for (stream, writer, offset) in &mut streams {
-                let mut content =
-                    io::BufReader::with_capacity(128 << 10, unread(&run, &sandbox, *stream, *offset, is_last_pass)?);
+            for ((stream, writer, offset), was_open) in streams.iter_mut().zip(&mut was_open) {
+                let is_open = run.folder.join(file_name(*stream, sandbox)).exists();
+                let may_be_closed = std::mem::replace(was_open, is_open) || is_last_pass;
+                let mut content = io::BufReader::with_capacity(
+                    128 << 10,
+                    unread(&run, (sandbox, *stream), *offset, may_be_closed.then_some(kept))?,
+                );
                 match io::copy(&mut content, writer).and_then(|copied| writer.flush().map(|()| copied)) {
                     Ok(copied) => *offset += copied,
                     Err(error) => return print::unless_closed(Err(error)),

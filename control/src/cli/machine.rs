@@ -6,6 +6,7 @@ use clap::{Args, CommandFactory, ValueEnum};
 use openchia::{
     Error, OnFile,
     doctor::{Health, diagnose},
+    home::Home,
     launch::{self, choice::Choice},
     terminal::escape_lines,
 };
@@ -70,9 +71,9 @@ pub struct Man {
 }
 
 impl Doctor {
-    pub async fn run(self, shell: &Shell) -> Exit {
-        let diagnosis = diagnose(&shell.home, self.executor).await;
-        if shell.json {
+    pub async fn run(&self, home: &Home, as_json: bool) -> Exit {
+        let diagnosis = diagnose(home, self.executor).await;
+        if as_json {
             print::json(&diagnosis)?;
         } else {
             for check in &diagnosis.checks {

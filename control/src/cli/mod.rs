@@ -27,8 +27,6 @@ mod transfer;
 mod tree;
 mod verify;
 
-use std::io;
-
 use clap::{Args, Parser, Subcommand};
 use openchia::{Result, config::Config, home::Home, launch::Supply, store::recovery, terminal::escape_lines};
 use openchia_protocol::evidence::Ending;
@@ -172,11 +170,8 @@ pub fn main() -> u8 {
     });
     std::mem::forget(runtime);
     outcome.unwrap_or_else(|error| {
-        let next = error.next_step.map(|step| format!("  next: {}\n", escape_lines(&step))).unwrap_or_default();
-        let _ = io::Write::write_all(
-            &mut io::stderr(),
-            format!("openchia: {}\n{next}", escape_lines(&error.cause)).as_bytes(),
-        );
+        let next = error.next_step.map(|step| format!("\n  next: {}", escape_lines(&step))).unwrap_or_default();
+        openchia::terminal::aside(format_args!("openchia: {}{next}", escape_lines(&error.cause)));
         failure(1)
     })
 }
@@ -204,8 +199,8 @@ async fn dispatch(Cli { command, json }: Cli, home: Home, config: Result<Config>
         Command::Man(arguments) => return arguments.print(),
         Command::Schema(arguments) => return arguments.print(),
         Command::Init(arguments) => return arguments.run(&home, json),
-        // It reports a bad config itself.
-        Command::Doctor(_) => config.unwrap_or_default(),
+        // Without the config nothing may be signed, since it can name the key.
+        Command::Doctor(arguments) if config.is_err() => return arguments.run(&home, json).await,
         _ => config?,
     };
     recovery::recover(&home, &config).await?;
@@ -246,7 +241,7 @@ async fn dispatch(Cli { command, json }: Cli, home: Home, config: Result<Config>
         Command::Ledger(arguments) => arguments.run(shell).await,
         Command::Gc(arguments) => arguments.run(shell).await,
         Command::Key(arguments) => arguments.run(shell).await,
-        Command::Doctor(arguments) => arguments.run(shell).await,
+        Command::Doctor(arguments) => arguments.run(&shell.home, json).await,
         Command::Models(arguments) => arguments.run(shell).await,
         Command::Completions(_) | Command::Kubernetes(_) | Command::Man(_) | Command::Schema(_) | Command::Init(_) => {
             unreachable!("they returned above")

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 use openchia::{
     Error, Result,
-    approval::{self, Standing, waiting},
+    approval::{self},
     dependencies::{self, Workshop, target::Platform},
-    package::{Package, approval_reasons, checks, receipt, sbom},
+    package::{Package, checks, receipt, sbom},
     review::{package::PackageView, versions},
     run::again::Earlier,
     store::verify::Evidence,
@@ -136,10 +136,7 @@ impl Build {
                 package.id.short()
             ));
         }
-        if !approval_reasons(&package.manifest, config).is_empty() && !Standing::of(home, config, package.id)?.is_met()
-        {
-            waiting::ask(home, &package, None)?;
-        }
+        package.ask_if_needed(home, config)?;
         let whole = json!({"package": package.id, "name": package.manifest.name, "files": package.file_count(), "layers": layers});
         print::either(shell.json, &whole, package.id)
     }

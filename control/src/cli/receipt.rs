@@ -24,7 +24,7 @@ pub fn spend(spend: &Spend) -> String {
 pub fn print(shell: &Shell, sealed: &Sealed, delivered_to: Option<&Path>, quiet: bool) {
     let Sealed { run, ending, summary, .. } = sealed;
     if shell.json {
-        return eprintln!("{}", escape_json(&openchia::review::overview(summary).to_string()));
+        return openchia::terminal::aside(escape_json(&openchia::review::overview(summary).to_string()));
     }
     for denials in summary.denials.iter().take(MAX_DENIALS_SHOWN) {
         let more = if denials.count > 1 { format!(" and {} like it", denials.count - 1) } else { String::new() };

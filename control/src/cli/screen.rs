@@ -56,7 +56,7 @@ pub fn screen(run: &Reviewed) -> Table {
     table.section("Because", summary.ended.iter().filter_map(|(_, ending)| ending.reason.as_ref()));
     match verdict {
         Ok(verified) => table.field("Evidence", verify::describe(verified)),
-        Err(_) if seal.is_none() && summary.ended.is_none() => table.field("Evidence", "not sealed yet"),
+        Err(_) if run.is_unsealed() => table.field("Evidence", "not sealed yet"),
         Err(error) => table.field("Evidence", format_args!("DOES NOT VERIFY: {error}")),
     }
     let took = summary.duration().map(|took| format!(", and took {}", print::duration(took))).unwrap_or_default();

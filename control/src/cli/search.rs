@@ -10,7 +10,7 @@ use jiff::{
 };
 use openchia::{
     Result,
-    store::index::{Filter, Grouping, Index, status_named},
+    store::index::{Filter, Grouping, Index, RunRow, status_named},
     terminal::note,
 };
 use openchia_protocol::units::Span;
@@ -128,6 +128,23 @@ impl Search {
     }
 }
 
+pub const RUN_TITLES: [&str; 9] =
+    ["RUN", "STARTED", "PACKAGE", "STATUS", "TOOK", "REQUESTS", "DENIED", "USD", "APPROVER"];
+
+pub fn run_cells(row: &RunRow) -> Vec<String> {
+    vec![
+        row.run.clone(),
+        print::time(row.started),
+        row.name.clone(),
+        format!("{}{}", row.status, if row.replay_of.is_some() { " (replay)" } else { "" }),
+        row.duration_ms.map(|took| print::duration(Duration::from_millis(took as u64))).unwrap_or_default(),
+        row.requests.to_string(),
+        row.denied.to_string(),
+        row.usd.to_string(),
+        row.approver.clone().unwrap_or_default(),
+    ]
+}
+
 impl Runs {
     pub fn run(self, shell: &Shell) -> Exit {
         let (index, filter) = self.search.open(shell)?;
@@ -136,20 +153,7 @@ impl Runs {
             rows.pop();
             note(format!("these are the newest {}; --all lists every match", self.limit));
         }
-        let header = ["RUN", "STARTED", "PACKAGE", "STATUS", "TOOK", "REQUESTS", "DENIED", "USD", "APPROVER"];
-        self.search.report(shell, &rows, &header, |row| {
-            vec![
-                row.run.clone(),
-                print::time(row.started),
-                row.name.clone(),
-                format!("{}{}", row.status, if row.replay_of.is_some() { " (replay)" } else { "" }),
-                row.duration_ms.map(|took| print::duration(Duration::from_millis(took as u64))).unwrap_or_default(),
-                row.requests.to_string(),
-                row.denied.to_string(),
-                row.usd.to_string(),
-                row.approver.clone().unwrap_or_default(),
-            ]
-        })
+        self.search.report(shell, &rows, &RUN_TITLES, run_cells)
     }
 }
 

@@ -18,21 +18,29 @@ use super::{Shell, describe, print};
 const MAX_CHILDREN_SHOWN: usize = 6;
 const MAX_LINES: usize = 60;
 
-fn branch(depth: usize) -> String {
-    if depth == 0 { String::new() } else { format!("{}└─ ", "   ".repeat(depth - 1)) }
+/// For rows in depth-first order: each one's branch, and what stands before the lines below it.
+fn branches(depths: Vec<usize>) -> Vec<(String, String)> {
+    let goes_on = |row: usize, level| depths[row + 1..].iter().find(|depth| **depth <= level) == Some(&level);
+    let draw = |(row, &depth): (usize, &usize)| {
+        let stem = |to| (1..to).map(|level| if goes_on(row, level) { "│  " } else { "   " }).collect::<String>();
+        let corner = if goes_on(row, depth) { "├─ " } else { "└─ " };
+        (stem(depth) + if depth == 0 { "" } else { corner }, stem(depth + 1))
+    };
+    depths.iter().enumerate().map(draw).collect()
+}
+
+fn drawn(rows: Vec<(usize, String)>) -> Vec<String> {
+    let branches = branches(rows.iter().map(|(depth, _)| *depth).collect());
+    branches.into_iter().zip(rows).map(|((branch, _), (_, text))| branch + &text).collect()
 }
 
 pub fn declared(shell: &Shell, episodes: &[EpisodeView], usual: &Limits) -> Vec<String> {
     let mut lines = Vec::new();
-    for EpisodeView { episode, depth, identity, settled_limits } in episodes {
+    let branches = branches(episodes.iter().map(|view| view.depth).collect());
+    for (EpisodeView { episode, identity, settled_limits, .. }, (branch, indent)) in episodes.iter().zip(branches) {
         let Episode { local_id, goal, command, workspace, .. } = episode;
-        let (method, indent) = (episode.method(), "   ".repeat(*depth));
-        lines.push(format!(
-            "{}{local_id} ({}): {}",
-            branch(*depth),
-            identity.short(),
-            describe::own_words(goal.clone())
-        ));
+        let method = episode.method();
+        lines.push(format!("{branch}{local_id} ({}): {}", identity.short(), describe::own_words(goal.clone())));
         let rule = method.continuation.threshold().map(|threshold| {
             format!(
                 ", or until another would add at most {threshold} to the share found of {}",
@@ -105,19 +113,19 @@ pub fn ended(summary: &Summary) -> Vec<String> {
         (Vec::new(), summary.episodes.first().map(|root| (Ok(root), 0)).into_iter().collect::<Vec<_>>());
     while let Some((next, depth)) = ahead.pop() {
         let episode = match next {
-            _ if lines.len() == MAX_LINES => return [lines, vec!["and more; --json has all".into()]].concat(),
+            _ if lines.len() == MAX_LINES => return [drawn(lines), vec!["and more; --json has all".into()]].concat(),
             Ok(episode) => episode,
             Err::<_, usize>(more) => {
-                lines.push(format!("{}and {more} more; --json has all", branch(depth)));
+                lines.push((depth, format!("and {more} more; --json has all")));
                 continue;
             }
         };
-        lines.push(branch(depth) + &one(episode));
+        lines.push((depth, one(episode)));
         let children = below.get(&Some(episode.sandbox.as_str())).map_or(&[][..], Vec::as_slice);
         ahead.extend(children.len().checked_sub(MAX_CHILDREN_SHOWN + 1).map(|more| (Err(more + 1), depth + 1)));
         ahead.extend(children.iter().take(MAX_CHILDREN_SHOWN).rev().map(|child| (Ok(*child), depth + 1)));
     }
-    lines
+    drawn(lines)
 }
 
 /// A line for each declared Episode, over all of its starts so far.
@@ -135,9 +143,8 @@ pub fn live(declared: &[Episode], summary: &Summary) -> String {
                 estimate.map_or("running".into(), |it| format!("the next adds up to {:.3}", it.credit.high))
             }
         };
-        let (branch, units) =
-            (branch(openchia_protocol::episode::depth(declared, episode)), starts().map(|start| start.units).sum());
-        format!("{branch}{}: {}; {state}", episode.local_id, work(units, results, spend))
+        let work = work(starts().map(|start| start.units).sum(), results, spend);
+        (openchia_protocol::episode::depth(declared, episode), format!("{}: {work}; {state}", episode.local_id))
     };
-    declared.iter().map(line).collect::<Vec<_>>().join("\n")
+    drawn(declared.iter().map(line).collect()).join("\n")
 }

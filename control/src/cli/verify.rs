@@ -15,7 +15,7 @@ use openchia::{
 };
 use openchia_protocol::{
     Digest,
-    evidence::{Event, LogStream, Record},
+    evidence::{Event, LogStream, MAIN_SANDBOX, Record},
 };
 use serde_json::json;
 
@@ -107,7 +107,9 @@ impl Verify {
                 approvers.extend(in_force.filter(|_| !self.approvers.is_empty()).filter_map(signer_of));
             }
             Event::Output(output) => drop(made.insert(output.content.digest, output.path)),
-            Event::Log { stream: LogStream::Stdout, content, .. } => {
+            Event::Log { stream: LogStream::Stdout, content, .. }
+                if record.sandbox.as_deref() == Some(MAIN_SANDBOX) =>
+            {
                 drop(made.insert(content.digest, "(stdout)".into()))
             }
             _ => {}
@@ -179,8 +181,8 @@ impl Verify {
     fn everything(&self, shell: &Shell) -> Exit {
         let trusted = self.subject.trust.keys(shell)?;
         let checkpoint = self.checkpoint.as_ref().map(|file| audit::read_checkpoint(file, &trusted)).transpose()?;
-        let audit = audit::audit(&shell.home, &trusted, checkpoint)?;
-        self.check_content(audit.blobs_absent)?;
+        let mut audit = audit::audit(&shell.home, &trusted, checkpoint)?;
+        audit.problems.extend(self.check_content(audit.blobs_absent).err().map(|error| error.cause));
         audit.problems.iter().for_each(note);
         let said = format!(
             "{}: the ledger has {} entries; {} verified, {} live, {} removed by gc",

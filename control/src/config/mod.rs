@@ -24,6 +24,7 @@ use openchia_protocol::{
 use crate::{Error, OnFile, Result, approval::SshKey, home::Home, package::Stamp};
 
 pub const FLOOR: &str = include_str!("../../../policies/floor.policy");
+pub const SOURCES: &str = include_str!("../../../policies/sources.policy");
 const DEFAULT_PAUSE: Span = Span::seconds(24 * 3600);
 /// No flag or variable moves it.
 pub const SYSTEM_FILE: &str = "/etc/openchia/config.yaml";
@@ -96,7 +97,7 @@ impl HostSettings {
     pub fn allows_registry(&self, registry: &str) -> bool {
         match &self.registries.images {
             Some(listed) => listed.iter().any(|listed| listed.eq_ignore_ascii_case(registry)),
-            None => policy::words(FLOOR, "registry").any(|listed| listed == registry),
+            None => policy::words(SOURCES, "registry").any(|listed| listed == registry),
         }
     }
 }

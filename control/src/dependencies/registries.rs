@@ -17,7 +17,7 @@ use url::Url;
 
 use crate::{
     Error, Result,
-    config::{Config, FLOOR, Registry},
+    config::{Config, Registry, SOURCES},
 };
 
 /// All that a fetching step may reach, and how.
@@ -28,7 +28,7 @@ pub struct Access {
 }
 
 fn default_of(key: &'static str) -> &'static str {
-    policy::words(FLOOR, key).next().expect("the policy has it")
+    policy::words(SOURCES, key).next().expect("the policy has it")
 }
 
 pub fn is_default_index(url: &str) -> bool {

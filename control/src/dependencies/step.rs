@@ -21,7 +21,7 @@ use crate::{
     launch::{Supply, choice::Site},
     package::{Admitted, ImageLock, Package, snapshot},
     run::{self, Console, Request, Sealed},
-    store::{blobs::Blobs, recovery},
+    store::blobs::Blobs,
     terminal::Ticker,
 };
 
@@ -72,13 +72,11 @@ impl<'a> Workshop<'a> {
                 (json!(access.registries), access.rules, Arc::new(access.settings));
         }
         config.host.digests_only = true;
-        // Its evidence is thrown away, and kept apart meanwhile so that it is nobody's `last` run.
-        let home = Home { records: self.home.cache("steps"), ..self.home.clone() };
-        recovery::recover(&home, &config).await?;
-
+        let home = self.home.for_steps();
         let mut package = self.package(ecosystem, step)?;
         package.manifest.egress_allowlist = rules;
         let mut request = Request::new(Admitted::of_our_own(package, &config), self.site.clone());
+        request.is_elastic = true;
         let input = |(index, snapshot): (usize, &Digest)| Input {
             name: index.to_string().parse().expect("it is a name"),
             snapshot: *snapshot,

@@ -41,6 +41,9 @@ use crate::{
     terminal::note_rarely,
 };
 
+/// What systemd and a cluster allow past the time limit, for files to go in and out. The host and the worker keep the time.
+const TRANSFER_ALLOWANCE: Duration = Duration::from_secs(3600);
+
 /// What a launcher is asked for.
 pub struct Order<'a> {
     pub home: &'a Home,
@@ -50,7 +53,11 @@ pub struct Order<'a> {
     pub name: &'a str,
     pub limits: Limits,
     /// The time limit, with any pauses.
-    pub lifetime: Duration,
+    pub time: Duration,
+    /// Its limit of memory is a bound far above its usual need.
+    pub is_elastic: bool,
+    /// It holds its place while it waits for its children.
+    pub is_parent: bool,
     pub snapshots: &'a [Snapshot],
     pub image: Option<&'a ImageLock>,
     pub default_image: &'a str,
@@ -232,6 +239,11 @@ pub enum Leftover {
     Pod(kubernetes::Place),
 }
 
+/// The name of a sandbox's container or pod. Its helpers add to it.
+pub fn leftover_name(sandbox: &str) -> String {
+    format!("openchia-{sandbox}")
+}
+
 impl Leftover {
     /// The address of the engine or the cluster that has it.
     pub fn keeper(&self) -> &str {
@@ -247,7 +259,7 @@ impl Leftover {
     }
 
     pub fn is_of(&self, sandbox: &str) -> bool {
-        format!("{}-", self.name()).starts_with(&format!("openchia-{sandbox}-"))
+        format!("{}-", self.name()).starts_with(&(leftover_name(sandbox) + "-"))
     }
 
     pub async fn remove(&self) -> Result<()> {
@@ -261,7 +273,7 @@ impl Leftover {
 /// False if one of them may still be there.
 pub async fn remove_all(leftovers: Vec<Leftover>) -> bool {
     let removals = futures_util::stream::iter(leftovers).map(|it| async move { it.remove().await.is_ok() });
-    removals.buffer_unordered(8).all(std::future::ready).await
+    removals.buffer_unordered(8).fold(true, async |all, is_gone| all && is_gone).await
 }
 
 pub async fn start(executor: Executor, order: &Order<'_>) -> Result<Started> {

@@ -60,11 +60,10 @@ struct Kind {
 impl Pool {
     /// Keeps `size` of each kind.
     pub fn new(home: &Home, size: usize) -> Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let inner = Inner {
             home: home.clone(),
             size,
-            runtime: runtime.handle().clone(),
+            runtime: crate::threads::background()?,
             work: TaskTracker::new(),
             closing: CancellationToken::new(),
             crowded: Mutex::default(),
@@ -72,13 +71,11 @@ impl Pool {
         };
         let pool = Self(inner.into());
         let keeper = pool.clone();
-        std::thread::spawn(move || {
-            runtime.block_on(async {
-                loop {
-                    tokio::time::sleep(MAX_IDLE / 10).await;
-                    lock(&keeper.0.kinds).iter_mut().filter(|kind| kind.used.elapsed() > MAX_IDLE).for_each(discard);
-                }
-            })
+        pool.0.runtime.spawn(async move {
+            loop {
+                tokio::time::sleep(MAX_IDLE / 10).await;
+                lock(&keeper.0.kinds).iter_mut().filter(|kind| kind.used.elapsed() > MAX_IDLE).for_each(discard);
+            }
         });
         Ok(pool)
     }
@@ -100,16 +97,16 @@ impl Pool {
             kinds.truncate(MAX_KINDS);
             (found, wanted)
         };
+        // The run that took one goes first, since an engine does one thing at a time.
+        let delay = if found.is_some() { Duration::from_millis(30) } else { Duration::ZERO };
+        for _ in 0..wanted {
+            self.0.work.spawn_on(self.clone().add(key, recipe.clone(), delay), &self.0.runtime);
+        }
         // The engine may have been restarted while it waited.
         if let Some(started) = &mut found
             && !started.sandbox.is_waiting().await
         {
             drop(found.take().map(|dead| dead.sandbox.remove()));
-        }
-        // The run that took one goes first, since an engine does one thing at a time.
-        let delay = if found.is_some() { Duration::from_millis(30) } else { Duration::ZERO };
-        for _ in 0..wanted {
-            self.0.work.spawn_on(self.clone().add(key, recipe.clone(), delay), &self.0.runtime);
         }
         found
     }

@@ -143,12 +143,36 @@ fn check_limits(home: &Home, config: &Config, manifest: &Manifest) -> Result<()>
         .next(format_args!("ask for less, or raise openchia.limits.{ceiling} in {}", home.config_file.display())))
 }
 
+/// A package that asks for nothing still needs approval once someone has declined it.
+fn needs_a_person(reasons: &[String], refusal: Option<&waiting::Refusal>) -> bool {
+    !reasons.is_empty() || refusal.is_some_and(|refusal| refusal.is_decline)
+}
+
+impl Package {
+    pub fn needs_approval(&self, home: &Home, config: &Config) -> Result<bool> {
+        let refusal = waiting::Refusal::in_force(home, self.id)?;
+        Ok(needs_a_person(&approval_reasons(&self.manifest, config), refusal.as_ref()))
+    }
+
+    /// Puts it before the approvers, if it needs an approval that it lacks.
+    pub fn ask_if_needed(&self, home: &Home, config: &Config) -> Result<()> {
+        if self.needs_approval(home, config)? && !Standing::of(home, config, self.id)?.is_met() {
+            waiting::ask(home, self, None)?;
+        }
+        Ok(())
+    }
+}
+
 fn require_approval(home: &Home, standing: Standing, package: &Package, reasons: Vec<String>) -> Result<Vec<Approval>> {
-    if standing.is_met() || (reasons.is_empty() && !waiting::is_declined(home, package.id)?) {
-        return Ok(if standing.is_met() { standing.valid } else { Vec::new() });
+    if standing.is_met() {
+        return Ok(standing.valid);
+    }
+    let refusal = waiting::Refusal::in_force(home, package.id)?;
+    if !needs_a_person(&reasons, refusal.as_ref()) {
+        return Ok(Vec::new());
     }
     waiting::ask(home, package, None)?;
-    let refusal = waiting::Refusal::in_force(home, package.id)?.map(|refusal| refusal.describe());
+    let refusal = refusal.map(|refusal| refusal.describe());
     let reasons = Some(reasons.join(", ")).filter(|reasons| !reasons.is_empty());
     let why: Vec<_> = reasons.into_iter().chain(standing.shortfall()).chain(refusal).collect();
     let why = why.join("; ");

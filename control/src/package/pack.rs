@@ -11,10 +11,10 @@ use openchia_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Package, approval_reasons, receipt, snapshot};
+use super::{Package, receipt, snapshot};
 use crate::{
     Error, Result,
-    approval::{self, Record, SshKey, Standing, signer_of, waiting},
+    approval::{self, Record, SshKey, signer_of, waiting},
     config::Config,
     dependencies::{self, layers},
     home::{Home, Versioned},
@@ -127,9 +127,7 @@ pub async fn import(home: &Home, config: &Config, file: &Path, trusted: &[Verify
     index.layers.iter().try_for_each(|layer| layers::keep(home, package.id, layer.clone()).map(drop))?;
 
     let approvals = adopt(home, config, &package, index.approvals, trusted, &mut passed_over).await?;
-    if !approval_reasons(&package.manifest, config).is_empty() && !Standing::of(home, config, package.id)?.is_met() {
-        waiting::ask(home, &package, None)?;
-    }
+    package.ask_if_needed(home, config)?;
     Ok(Imported { package: package.id, layers: index.layers.len(), approvals, passed_over })
 }
 

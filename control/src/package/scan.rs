@@ -47,7 +47,7 @@ pub fn rules_digest() -> Digest {
 
 pub fn scan(package: &Package) -> Result<Scan> {
     let (rules, mut findings, mut content) = (rules(), Vec::new(), Vec::new());
-    let (mut meter, mut done) = (Meter::new("scanning"), 0);
+    let (mut meter, mut done) = (Meter::of_bytes("scanning", None), 0);
     for (name, _) in package.tree.files() {
         let (path, file) = (package.folder.join(name), name.to_string_lossy());
         content.clear();

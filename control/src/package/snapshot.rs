@@ -57,7 +57,7 @@ pub fn damaged(home: &Home, digest: Digest) -> Error {
 /// A worker found a mismatch, in the store's copy or in an engine's copy of that.
 pub fn discard_if_damaged(home: &Home, digest: Digest) -> Error {
     // Without their receipts, an engine's volumes are filled again.
-    let _ = fs::remove_dir_all(home.cache("volumes"));
+    let _ = fs::remove_dir_all(home.cache("volumes").join("filled"));
     match Tree::scan(&folder(home, digest)) {
         Ok(tree) if tree.digest() == digest => {
             Error::new(Fault::Storage, format_args!("the sandbox's copy of {digest} does not match that digest"))
@@ -321,7 +321,13 @@ impl<'a> Draft<'a> {
             Err(Error::input(format_args!("{} {what}", path.display()))
                 .next("move it away, or list it in a package's .openchiaignore"))
         };
-        if metadata.is_dir() {
+        // Or the id would not cover the command and the limits that `exec` was given.
+        if matches!(self.files.get(&name), Some(Origin::Content(_))) {
+            if metadata.is_dir() {
+                return refuse("is a folder, with the name of a file that this command brings");
+            }
+            crate::terminal::note(format!("left out {}: this command brings its own", name.display()));
+        } else if metadata.is_dir() {
             self.tree.0.insert(name, Node::Folder);
         } else if metadata.is_symlink() {
             self.tree.0.insert(name, Node::Link { target: fs::read_link(&path).on("read", &path)? });
@@ -359,7 +365,8 @@ impl<'a> Draft<'a> {
 
     pub fn store(mut self) -> Result<Stored> {
         let mut digests = Digests::new(self.home, self.subject);
-        let (mut meter, mut done) = (Meter::new(format!("reading {}", self.subject.display())), 0);
+        let (mut meter, mut done) =
+            (Meter::of_bytes(format!("reading {}", self.subject.display()), Some(self.bytes)), 0);
         for (name, origin) in &self.files {
             let node = match origin {
                 Origin::Blob(_) | Origin::Stored(_) => continue,
@@ -403,7 +410,8 @@ impl<'a> Draft<'a> {
     fn copy_to(&self, staging: &Path) -> Result<()> {
         let open = |folder: &Path| fs::set_permissions(folder, Permissions::from_mode(0o755));
         open(staging).on("write", staging)?;
-        let (mut meter, mut done) = (Meter::new(format!("storing {}", self.subject.display())), 0);
+        let (mut meter, mut done) =
+            (Meter::of_bytes(format!("storing {}", self.subject.display()), Some(self.bytes)), 0);
         let mut buffer = vec![0; 128 << 10];
         for (name, node) in &self.tree.0 {
             let copy = staging.join(name);

@@ -23,7 +23,7 @@ struct Curve {
 impl Curves {
     pub fn add(&mut self, record: &Record) {
         let (Event::Unit(unit), Some(sandbox)) = (&record.event, &record.sandbox) else { return };
-        if self.0.len() == MAX_CURVES
+        if self.0.len() >= MAX_CURVES
             && !self.0.contains_key(sandbox)
             && sandbox != openchia_protocol::evidence::MAIN_SANDBOX
         {

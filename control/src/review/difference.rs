@@ -23,20 +23,19 @@ pub struct Differences {
     pub results: Vec<String>,
 }
 
+pub(super) fn unified(old: &str, new: &str) -> String {
+    let diff = TextDiff::configure().timeout(Duration::from_secs(1)).diff_lines(old, new);
+    diff.unified_diff().missing_newline_hint(false).to_string()
+}
+
 /// A unified diff of two heads with their bodies.
 pub fn of_messages(old: (&[u8], &[u8]), new: (&[u8], &[u8])) -> String {
     // A prompt is one JSON string, whose own lines are what a reader compares.
     let text = |(head, body): (&[u8], &[u8])| {
         format!("{}\n{}", String::from_utf8_lossy(head), readable(body).replace("\\n", "\\n\n"))
     };
-    let (old, new) = (text(old), text(new));
-    let diff = TextDiff::configure()
-        .timeout(Duration::from_secs(1))
-        .diff_lines(&old, &new)
-        .unified_diff()
-        .missing_newline_hint(false)
-        .to_string();
-    diff.lines()
+    unified(&text(old), &text(new))
+        .lines()
         .take(MAX_LINES)
         .map(|line| line.chars().take(MAX_LINE_CHARS).chain(['\n']).collect::<String>())
         .collect()
@@ -89,9 +88,12 @@ pub fn of_runs(old: &Reviewed, new: &Reviewed) -> Differences {
     let (first, second) = (old.started(), new.started());
     let launch = |run: &Reviewed| run.summary.launched.clone().map(|launched| (launched.executor, launched.runtime));
     let stdin = |run: &Reviewed| run.summary.logs.get(&LogStream::Stdin).copied();
+    let workspace = |started: &openchia_protocol::evidence::Started| started.workspace.as_ref().map(|it| it.snapshot);
     let pairs = [
         ("the package", first.package == second.package),
         ("the command", first.command == second.command),
+        ("the workspace", workspace(first) == workspace(second)),
+        ("the set of layers", first.layers == second.layers),
         ("stdin", stdin(old) == stdin(new)),
         ("the config", first.config.digest == second.config.digest),
         ("the executor or runtime", launch(old) == launch(new)),

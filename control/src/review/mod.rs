@@ -50,6 +50,11 @@ impl Reviewed {
         &self.summary.started.as_ref().expect("it was checked on reading").1
     }
 
+    /// It is still live, so failing to verify is no fault.
+    pub fn is_unsealed(&self) -> bool {
+        self.evidence.seal.is_none() && self.summary.ended.is_none()
+    }
+
     pub fn as_json(&self) -> Value {
         let mut whole = overview(&self.summary);
         whole["verified"] = self.verdict.is_ok().into();

@@ -5,7 +5,6 @@ use std::{
     fmt::Display,
     io::Read,
     path::Path,
-    time::Duration,
 };
 
 use openchia_protocol::{
@@ -18,7 +17,6 @@ use openchia_protocol::{
 };
 use serde::Serialize;
 use serde_json::json;
-use similar::TextDiff;
 
 use super::difference::MAX_BYTES;
 use crate::{Result, dependencies, package::Package};
@@ -271,12 +269,7 @@ fn of_code(old: &Package, new: &Package) -> Vec<FileChange> {
             _ if dependencies::LOCK_FILES.iter().any(|lock| path == Path::new(lock)) => {
                 "(a lock: see the dependencies)\n".into()
             }
-            Some((was, now)) => TextDiff::configure()
-                .timeout(Duration::from_secs(1))
-                .diff_lines(&was, &now)
-                .unified_diff()
-                .missing_newline_hint(false)
-                .to_string(),
+            Some((was, now)) => super::difference::unified(&was, &now),
             None => "(not text, or over 4MiB)\n".into(),
         };
         FileChange { path: path.to_string_lossy().into(), what, diff }

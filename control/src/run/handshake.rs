@@ -1,6 +1,6 @@
 //! `hello`, `prepare`, `ready` and the inspection, on the first launcher that gets through them.
 
-use std::time::Duration;
+use std::{pin::Pin, time::Duration};
 
 use openchia_protocol::{
     evidence::{Ending, Executor, Launched},
@@ -8,7 +8,7 @@ use openchia_protocol::{
     manifest::Authority,
     wire::{Broken, Control, Event, Link, Plan, Refusal, VERSION, Violation},
 };
-use tokio::{sync::watch, time::timeout};
+use tokio::time::timeout;
 
 use super::endings::{self, invalid};
 use crate::{
@@ -48,13 +48,13 @@ pub async fn launch(
     candidates: Candidates,
     plan: &Plan,
     authority: &Authority,
-    stops: &mut watch::Receiver<u32>,
+    mut stop: Pin<&mut impl Future<Output = ()>>,
 ) -> Result<Ready, Failure> {
     let Candidates { to_try, mut passed_over } = candidates;
     let mut to_try = to_try.into_iter().peekable();
     loop {
         let executor = to_try.next().expect("the last candidate's failure returns");
-        let error = match attempt(executor, order, plan, stops).await {
+        let error = match attempt(executor, order, plan, stop.as_mut()).await {
             Ok((
                 Started { link, sandbox, worker, runtime, is_remote, .. },
                 Inspection { protections, enforcement },
@@ -79,12 +79,12 @@ pub async fn launch(
 }
 
 async fn unless_stopped<T>(
-    stops: &mut watch::Receiver<u32>,
+    stop: Pin<&mut impl Future<Output = ()>>,
     work: impl Future<Output = Result<T, Failure>>,
 ) -> Result<T, Failure> {
     tokio::select! {
         biased;
-        Ok(()) = stops.changed() => Err(Failure::Ended(endings::cancelled())),
+        () = stop => Err(Failure::Ended(endings::cancelled())),
         done = work => done,
     }
 }
@@ -93,10 +93,10 @@ async fn attempt(
     executor: Executor,
     order: &Order<'_>,
     plan: &Plan,
-    stops: &mut watch::Receiver<u32>,
+    mut stop: Pin<&mut impl Future<Output = ()>>,
 ) -> Result<(Started, Inspection), Failure> {
-    let mut started = unless_stopped(stops, async { Ok(launch::start(executor, order).await?) }).await?;
-    match unless_stopped(stops, shake_hands(&mut started, order, plan)).await {
+    let mut started = unless_stopped(stop.as_mut(), async { Ok(launch::start(executor, order).await?) }).await?;
+    match unless_stopped(stop.as_mut(), shake_hands(&mut started, order, plan)).await {
         Ok(inspection) => Ok((started, inspection)),
         Err(failure) => {
             drop(started.link);

@@ -81,8 +81,8 @@ pub struct Divergence {
 
 /// The request line, and the headers that matter in a fixed order.
 pub fn stable_head(content: &[u8]) -> Vec<u8> {
-    let mut lines: Vec<_> = content.split_inclusive(|byte| *byte == b'\n').collect();
-    let first = lines.remove(0);
+    let mut lines = content.split_inclusive(|byte| *byte == b'\n');
+    let (first, mut lines) = (lines.next().unwrap_or_default(), lines.collect::<Vec<_>>());
     let name =
         |line: &[u8]| String::from_utf8_lossy(line.split(|byte| *byte == b':').next().unwrap_or_default()).into_owned();
     lines.retain(|line| !VOLATILE_HEADERS.iter().any(|pattern| matches_pattern(pattern, &name(line))));

@@ -1,7 +1,6 @@
 //! A run from its first record to its seal.
 
 pub mod again;
-mod apart;
 mod context;
 mod day;
 pub mod deliver;
@@ -19,7 +18,6 @@ mod streams;
 
 use std::sync::Arc;
 
-pub use apart::on_own_thread;
 use openchia_protocol::{
     Digest,
     evidence::{Ending, Event, FORMAT, Predecessor, Started, Summary},

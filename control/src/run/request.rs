@@ -39,6 +39,8 @@ pub struct Request {
     pub purse: Purse,
     /// Pause after each of the root's units, for this long in all.
     pub step: Option<Span>,
+    /// Its limit of memory is far above its usual need, so a cluster sets less aside.
+    pub is_elastic: bool,
     /// For a replay or a resume.
     pub again: Option<Again>,
 }
@@ -55,6 +57,7 @@ impl Request {
             site,
             purse: Purse::new(None),
             step: None,
+            is_elastic: false,
             again: None,
         }
     }

@@ -12,7 +12,7 @@ use openchia_protocol::{
     limits::Limits,
     wire::*,
 };
-use tokio::{task::JoinSet, time::interval_at};
+use tokio::{sync::watch, task::JoinSet, time::interval_at};
 
 use super::{
     Console,
@@ -302,7 +302,7 @@ impl Session {
                     None => break,
                 },
                 // Only a reader of stdout that has stalled keeps a task this long.
-                () = stop_request(&mut self.console, &self.context), if self.verdict.is_none() => {
+                () = stop_request(&mut self.console.stops, &self.context), if self.verdict.is_none() => {
                     self.verdict = Some(cancelled());
                     self.streams.hurry();
                 }
@@ -324,12 +324,14 @@ impl Session {
         match parting {
             Parting::CutOff(ending) if matches!(ending.status, Status::Invalid | Status::Interrupted) => ending,
             Parting::CutOff(ending) => self.verdict.unwrap_or(ending),
-            Parting::Died => match (self.verdict, sandbox.cause_of_death().await) {
-                (Some(verdict), _) => verdict,
-                (None, Death::Ceiling(exceeded)) => at_ceiling(exceeded, &self.limits, None),
-                (None, Death::Lost(cause) | Death::Other(cause)) => {
-                    Ending::because(Status::Interrupted, format!("the worker ended without its end frame: {cause}"))
-                }
+            Parting::Died => match self.verdict {
+                Some(verdict) => verdict,
+                None => match sandbox.cause_of_death().await {
+                    Death::Ceiling(exceeded) => at_ceiling(exceeded, &self.limits, None),
+                    Death::Lost(cause) | Death::Other(cause) => {
+                        Ending::because(Status::Interrupted, format!("the worker ended without its end frame: {cause}"))
+                    }
+                },
             },
             Parting::Finished(finish) => self.verdict.or(failures.into_iter().next()).unwrap_or_else(|| match finish {
                 Finish { exceeded: Some(exceeded), usage, .. } => at_ceiling(exceeded, &self.limits, Some(usage)),
@@ -362,10 +364,10 @@ fn is_asked_to_stop(context: &Context) -> bool {
     context.is_first() && context.stage.marker.is_asked_to_stop()
 }
 
-async fn stop_request(console: &mut Console, context: &Context) {
+pub async fn stop_request(stops: &mut watch::Receiver<u32>, context: &Context) {
     loop {
         tokio::select! {
-            Ok(()) = console.stops.changed() => return,
+            Ok(()) = stops.changed() => return,
             () = tokio::time::sleep(TICK) => if is_asked_to_stop(context) { return },
         }
     }

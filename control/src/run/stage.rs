@@ -34,7 +34,10 @@ use crate::{
     launch::{self, Order, Supply, choice::Candidates},
     lock,
     runtime::HostRuntime,
-    store::{journal::Journal, live::Marker},
+    store::{
+        journal::Journal,
+        live::{Marker, Note},
+    },
     workspace,
 };
 
@@ -220,7 +223,11 @@ impl Stage {
             marker: &self.marker,
             name: &name,
             limits,
-            lifetime: plan.time,
+            time: plan.time,
+            is_elastic: self.request.is_elastic,
+            is_parent: part
+                .episode
+                .is_some_and(|own| self.manifest().episodes.iter().any(|it| it.parent.as_ref() == Some(&own.local_id))),
             snapshots: &plan.snapshots,
             image: admitted.package.image.as_ref(),
             default_image: &self.request.site.default_image,
@@ -233,7 +240,10 @@ impl Stage {
             .then(|| self.journal.clone())
             .map(|journal| tokio::task::spawn_blocking(move || journal.establish()));
         let candidates = lock(&self.candidates).clone();
-        let launched = handshake::launch(&order, candidates, &plan, &authority, &mut console.stops).await;
+        let launched = {
+            let stop = std::pin::pin!(session::stop_request(&mut console.stops, &context));
+            handshake::launch(&order, candidates, &plan, &authority, stop).await
+        };
         let established = match establishing {
             Some(syncing) => syncing.await.expect("a sync does not panic"),
             None => Ok(()),
@@ -252,6 +262,7 @@ impl Stage {
         };
         *lock(&self.candidates) = Candidates { to_try: vec![ready.record.executor], passed_over: Default::default() };
 
+        let may_outlive_us = ready.record.executor.takes_an_image();
         let ending = match established {
             Err(error) => {
                 drop(ready.link);
@@ -271,7 +282,10 @@ impl Stage {
                 session::attend(ready.link, &mut *ready.sandbox, ready.record, ready.is_remote, attendance).await
             }
         };
-        self.remove(ready.sandbox.remove().map(|removed| removed.is_ok()), role.place);
+        // Or after a crash, the next command would look for every child that a tree ever had.
+        let (stage, gone) = (self.clone(), may_outlive_us.then(|| Note::Gone(launch::leftover_name(&name))));
+        let note = move |()| gone.iter().try_for_each(|gone| stage.marker.note(gone));
+        self.remove(ready.sandbox.remove().map(|removed| removed.and_then(note).is_ok()), role.place);
         (ending, None)
     }
 

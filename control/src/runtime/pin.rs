@@ -45,7 +45,7 @@ pub async fn digest(home: &Home, config: &Config, site: &Site, package: &Package
 /// Only files whose inode, size or change time differs from last time are read.
 fn add_tree(home: &Home, hasher: &mut Hasher, tree: PathBuf) -> Result<()> {
     let (mut digests, mut meter, mut done) =
-        (Digests::new(home, &tree), Meter::new(format!("checking {}", tree.display())), 0);
+        (Digests::new(home, &tree), Meter::of_bytes(format!("checking {}", tree.display()), None), 0);
     let mut ahead: Vec<_> = fs::symlink_metadata(&tree).map(|found| (tree, found)).into_iter().collect();
     while let Some((path, found)) = ahead.pop() {
         hasher.field(path.as_os_str().as_encoded_bytes());

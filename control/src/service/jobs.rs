@@ -16,7 +16,8 @@ use crate::{
     config::Config,
     home::random_id,
     lock,
-    run::{self, Console, Request, on_own_thread},
+    run::{self, Console, Request},
+    threads::on_own_thread,
 };
 
 /// Runs that could not start leave no evidence, so the reasons for the latest are kept here.

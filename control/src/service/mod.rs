@@ -6,7 +6,11 @@ mod reading;
 mod roots;
 mod starting;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    collections::VecDeque,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
 
 use jobs::Jobs;
 pub use jobs::{Counts, DURATION_BUCKETS};
@@ -21,6 +25,7 @@ use crate::{
     config::Config,
     home::Home,
     launch::{Supply, choice::Site},
+    store::logs::Kept,
 };
 
 /// The most that one request may hold.
@@ -34,6 +39,8 @@ pub struct Service {
     jobs: Jobs,
     /// For builds and the like, which have no queue.
     turns: tokio::sync::Semaphore,
+    /// By run, the latest first.
+    recent: Mutex<VecDeque<(String, Arc<Kept>)>>,
 }
 
 keywords!(ProblemKind, "a kind of problem" {
@@ -90,6 +97,7 @@ impl Service {
             roots: Roots::new(roots)?,
             supply,
             jobs: Jobs::new(room),
+            recent: Mutex::default(),
             turns: tokio::sync::Semaphore::new(room.0.max(4)),
         }))
     }

@@ -7,26 +7,28 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use openchia_protocol::evidence::{Denials, LogStream, MAIN_SANDBOX, Output, Status, Summary};
+use openchia_protocol::evidence::{Denials, LogStream, MAIN_SANDBOX, Output, Status};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{Problem, ProblemKind, Service, jobs::Phase};
 use crate::{
-    Error,
+    Error, lock,
     review::Reviewed,
     store::{
         StoredRun,
-        blobs::Blobs,
         index::{Filter, Index, RUNNING, RunRow},
-        key, live, logs, recovery,
+        key, live,
+        logs::{self, Kept},
+        recovery,
         verify::Evidence,
     },
 };
 
 const PIECE_BYTES: u64 = 64 << 10;
 /// Of each log and of the result, in a run's state.
+const REMEMBERED_RUNS: usize = 4;
 const PREVIEW_BYTES: u64 = 16 << 10;
 const MAX_WAIT_SECONDS: f64 = 300.0;
 const POLL: Duration = Duration::from_millis(100);
@@ -126,13 +128,14 @@ impl Piece {
     fn read(content: impl Read, offset: u64, most: u64) -> io::Result<Self> {
         let mut bytes = Vec::new();
         content.take(most + 1).read_to_end(&mut bytes)?;
-        let more = bytes.len() as u64 > most;
+        let mut more = bytes.len() as u64 > most;
         bytes.truncate(most as usize);
         // A character that is cut in two belongs to the next piece.
         if let Some(cut) =
             str::from_utf8(&bytes).err().filter(|error| error.error_len().is_none() && error.valid_up_to() > 0)
         {
             bytes.truncate(cut.valid_up_to());
+            more = true;
         }
         let base64 = str::from_utf8(&bytes).is_err().then(|| BASE64_STANDARD.encode(&bytes));
         Ok(Self {
@@ -148,15 +151,13 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, Problem> +
     tokio::task::spawn_blocking(work).await.map_err(|error| Problem::new(ProblemKind::Internal, error))?
 }
 
-fn state(run: &StoredRun, summary: Summary, waiting: Option<String>) -> Result<RunState, Problem> {
+fn state(run: &StoredRun, kept: &Arc<Kept>, waiting: Option<String>) -> Result<RunState, Problem> {
     let log = |stream| {
         // Content that was never kept, or has been pruned, does not hide the rest.
-        let content = logs::unread(run, MAIN_SANDBOX, stream, 0, summary.logs.contains_key(&stream));
+        let content = logs::unread(run, (MAIN_SANDBOX, stream), 0, Some(|| Ok(kept.clone())));
         content.map_or(Ok(Piece::default()), |content| Piece::read(content, 0, PREVIEW_BYTES))
     };
-    let result = summary.result.filter(|result| result.bytes <= PREVIEW_BYTES);
-    let result =
-        result.and_then(|result| serde_json::from_slice(&Blobs::of_run(&run.folder).ok()?.read(result).ok()?).ok());
+    let (summary, result) = (&kept.summary, kept.result(PREVIEW_BYTES));
     let ending = summary.ended.as_ref().map(|(_, ending)| ending);
     Ok(RunState {
         run: run.id.clone(),
@@ -166,8 +167,8 @@ fn state(run: &StoredRun, summary: Summary, waiting: Option<String>) -> Result<R
         stdout: log(LogStream::Stdout)?,
         stderr: log(LogStream::Stderr)?,
         result: result.unwrap_or_default(),
-        outputs: summary.outputs,
-        denials: summary.denials,
+        outputs: summary.outputs.clone(),
+        denials: summary.denials.clone(),
     })
 }
 
@@ -176,15 +177,35 @@ impl Service {
         StoredRun::find(&self.home, run).map_err(|error| Problem::of(ProblemKind::NotFound, error))
     }
 
+    /// The last few sealed runs are remembered, or each piece of a large file would cost a reading of the journal.
+    fn kept(&self, run: &StoredRun) -> crate::Result<Arc<Kept>> {
+        if let Some((_, kept)) = lock(&self.recent).iter().find(|(id, _)| *id == run.id) {
+            return Ok(kept.clone());
+        }
+        let (is_sealed, kept) = (run.seal_file().exists(), Kept::of(run)?);
+        if is_sealed {
+            let mut recent = lock(&self.recent);
+            recent.push_front((run.id.clone(), kept.clone()));
+            recent.truncate(REMEMBERED_RUNS);
+        }
+        Ok(kept)
+    }
+
     pub(super) async fn wait_run(self: Arc<Self>, Wait { run, wait }: Wait) -> Result<RunState, Problem> {
-        let deadline = tokio::time::Instant::now()
-            + Duration::from_secs_f64(wait.map_or(0.0, |seconds| seconds.0.clamp(0.0, MAX_WAIT_SECONDS)));
+        let began = tokio::time::Instant::now();
+        let deadline =
+            began + Duration::from_secs_f64(wait.map_or(0.0, |seconds| seconds.0.clamp(0.0, MAX_WAIT_SECONDS)));
         let mut own = self.jobs.watch(&run);
         loop {
+            let is_overdue = began.elapsed().as_secs_f64() >= MAX_WAIT_SECONDS;
             let is_due = tokio::time::Instant::now() >= deadline;
             match own.as_mut().map(|phase| phase.borrow_and_update().clone()) {
                 Some(Phase::NotStarted(problem)) => return Err(problem),
-                Some(Phase::Queued) if is_due => return Ok(RunState { run, status: "queued", ..RunState::default() }),
+                Some(phase @ (Phase::Queued | Phase::Preparing))
+                    if is_overdue || (is_due && matches!(phase, Phase::Queued)) =>
+                {
+                    return Ok(RunState { run, status: "queued", ..RunState::default() });
+                }
                 // Its start is waited for, so that the caller hears why it could not.
                 Some(Phase::Queued | Phase::Preparing) => {}
                 phase => {
@@ -200,7 +221,7 @@ impl Service {
                                 .await?;
                         }
                         let waiting = live::why_waiting(&self.home, &stored.id)?;
-                        return blocking(move || state(&stored, stored.summary()?, waiting)).await;
+                        return blocking(move || state(&stored, &self.kept(&stored)?, waiting)).await;
                     }
                 }
             }
@@ -247,8 +268,15 @@ impl Service {
         let (run, Offset(offset)) = (self.stored(&run)?, offset.unwrap_or_default());
         let stream = stream.as_deref().unwrap_or("stdout").parse().map_err(Error::input)?;
         blocking(move || {
+            let named =
+                episode.map(|name| self.kept(&run)?.sandbox_named(Some(&name)).map(String::from)).transpose()?;
             Ok(Piece::read(
-                logs::unread(&run, &logs::sandbox_named(&run, episode)?, stream, offset, true)?,
+                logs::unread(
+                    &run,
+                    (named.as_deref().unwrap_or(MAIN_SANDBOX), stream),
+                    offset,
+                    Some(|| self.kept(&run)),
+                )?,
                 offset,
                 PIECE_BYTES,
             )?)
@@ -271,7 +299,11 @@ impl Service {
         let run = self.stored(&run)?;
         let is_over = !live::is_live(&self.home, &run.id)?;
         let piece = blocking(move || {
-            Ok(Piece::read(logs::unread(&run, MAIN_SANDBOX, stream, offset, is_over)?, offset, PIECE_BYTES)?)
+            Ok(Piece::read(
+                logs::unread(&run, (MAIN_SANDBOX, stream), offset, is_over.then_some(|| self.kept(&run)))?,
+                offset,
+                PIECE_BYTES,
+            )?)
         });
         Ok((piece.await?, is_over))
     }
@@ -282,10 +314,8 @@ impl Service {
     ) -> Result<Piece, Problem> {
         let (run, Offset(offset)) = (self.stored(&run)?, offset.unwrap_or_default());
         blocking(move || {
-            let output = run.summary()?.outputs.into_iter().find(|output| output.path == path);
-            let output =
-                output.ok_or_else(|| Problem::new(ProblemKind::NotFound, "the run has no output with that path"))?;
-            Ok(Piece::read(Blobs::of_run(&run.folder)?.open_from(output.content, offset)?, offset, PIECE_BYTES)?)
+            let missing = || Problem::new(ProblemKind::NotFound, "the run has no output with that path");
+            Ok(Piece::read(self.kept(&run)?.output(&path, offset).ok_or_else(missing)??, offset, PIECE_BYTES)?)
         })
         .await
     }

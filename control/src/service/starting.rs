@@ -17,7 +17,8 @@ use crate::{
     config::Config,
     package::{OneOff, Package, admit, snapshot},
     review::package::PackageView,
-    run::{Request, on_own_thread},
+    run::Request,
+    threads::on_own_thread,
     workspace::Origin,
 };
 

@@ -14,7 +14,7 @@ use std::{
 use openchia_protocol::{Digest, evidence::Blob, tree::Tree};
 
 use super::blobs::{Blobs, Extent};
-use crate::{Error, OnFile, Result, home::Home, package::snapshot};
+use crate::{Error, OnFile, Result, home::Home, package::snapshot, terminal::Meter};
 
 const MAX_ENTRIES: usize = 2_000_000;
 const MAX_LISTING_BYTES: u64 = 256 << 20;
@@ -32,14 +32,20 @@ pub fn append<W: Write>(archive: &mut tar::Builder<W>, name: &str, bytes: u64, c
 pub struct Writer<W: Write> {
     archive: tar::Builder<BufWriter<W>>,
     written: BTreeSet<Digest>,
+    meter: Meter,
 }
 
 impl<W: Write> Writer<W> {
     pub fn new(to: W) -> Self {
-        Self { archive: tar::Builder::new(BufWriter::with_capacity(256 << 10, to)), written: BTreeSet::new() }
+        Self {
+            archive: tar::Builder::new(BufWriter::with_capacity(256 << 10, to)),
+            written: BTreeSet::new(),
+            meter: Meter::of_bytes("writing", None),
+        }
     }
 
     pub fn named(&mut self, name: &str, bytes: u64, content: impl Read) -> Result<()> {
+        self.meter.add(bytes);
         Ok(append(&mut self.archive, name, bytes, content)?)
     }
 
@@ -54,13 +60,16 @@ impl<W: Write> Writer<W> {
     pub fn snapshot(&mut self, home: &Home, digest: Digest) -> Result<bool> {
         let folder = snapshot::folder(home, digest);
         let Some(tree) = Tree::scan(&folder).ok().filter(|tree| tree.digest() == digest) else { return Ok(false) };
+        self.tree(&tree, |path, _| Extent::whole(folder.join(path)).on("read", folder.join(path))?.open())
+            .map(|()| true)
+    }
+
+    pub fn tree(&mut self, tree: &Tree, open: impl Fn(&Path, Digest) -> Result<io::Take<File>>) -> Result<()> {
         let listing = tree.to_listing();
-        self.named(&format!("snapshots/{}", digest.hex()), listing.len() as u64, &listing[..])?;
-        for (path, digest) in tree.files() {
-            let file = File::open(folder.join(path)).on("read", folder.join(path))?;
-            self.blob(Blob { digest, bytes: file.metadata()?.len() }, file)?;
-        }
-        Ok(true)
+        self.named(&format!("snapshots/{}", tree.digest().hex()), listing.len() as u64, &listing[..])?;
+        tree.files().try_for_each(|(path, digest)| {
+            open(path, digest).and_then(|content| self.blob(Blob { digest, bytes: content.limit() }, content))
+        })
     }
 
     pub fn finish(self) -> Result<()> {

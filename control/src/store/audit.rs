@@ -23,6 +23,7 @@ use crate::{
     Error, OnFile, Result,
     approval::{self, Record},
     home::{Home, names_in},
+    terminal::Meter,
 };
 
 #[derive(Default, Serialize)]
@@ -53,11 +54,13 @@ pub fn read_checkpoint(path: &Path, trusted: &[VerifyingKey]) -> Result<Head> {
 
 pub fn audit(home: &Home, trusted: &[VerifyingKey], checkpoint: Option<Head>) -> Result<Audit> {
     // Listed before the ledger is read, so that a run that starts or ends meanwhile is not taken for a fault.
-    let stored = names_in(&runs_folder(home))?;
+    let stored: BTreeSet<_> = names_in(&runs_folder(home))?.into_iter().collect();
     let mut live: BTreeSet<_> = names_in(&live::folder(home))?.into_iter().collect();
     let (mut audit, mut position) = (Audit::default(), Position::default());
     let (mut runs, mut approvals) = (BTreeMap::new(), BTreeMap::<_, Record>::new());
+    let mut meter = Meter::of_bytes("verifying the ledger", fs::metadata(ledger::file(home)).ok().map(|it| it.len()));
     ledger::read(home, &mut position, |entry, line| {
+        meter.add(line.len() as u64);
         if !ledger::is_signed(line, trusted) {
             return Err(Error::evidence(format_args!(
                 "entry {} of the ledger was changed, or is not signed by a trusted key",
@@ -80,6 +83,7 @@ pub fn audit(home: &Home, trusted: &[VerifyingKey], checkpoint: Option<Head>) ->
         }
         Ok(())
     })?;
+    drop(meter);
     audit.entries = position.chain.0.records;
     if let Some(head) = checkpoint.filter(|head| head.records > audit.entries) {
         audit.problems.push(format!(
@@ -91,7 +95,7 @@ pub fn audit(home: &Home, trusted: &[VerifyingKey], checkpoint: Option<Head>) ->
 
     let unlisted = stored.iter().filter(|id| !runs.contains_key(*id) && !live.contains(*id));
     audit.problems.extend(unlisted.map(|id| format!("run {id} is in the store and not in the ledger")));
-    for (id, state) in &runs {
+    for (id, state) in Meter::over("verifying runs", &runs) {
         let run = StoredRun::at(home, id);
         match state {
             State::Removed => audit.runs_removed_by_gc += 1,

@@ -83,6 +83,7 @@ impl BlobWriter {
             held: Vec::new(),
             name: None,
             file: None,
+            partial: None,
         }
     }
 
@@ -122,6 +123,7 @@ pub struct BlobSink {
     held: Vec<u8>,
     name: Option<PathBuf>,
     file: Option<File>,
+    partial: Option<Partial>,
 }
 
 impl BlobSink {
@@ -134,6 +136,15 @@ impl BlobSink {
     }
 }
 
+/// Content that was cut off is named by no record, so nothing else would ever remove it.
+struct Partial(PathBuf);
+
+impl Drop for Partial {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
 impl Sink for BlobSink {
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.hasher.update(bytes);
@@ -143,7 +154,8 @@ impl Sink for BlobSink {
         }
         let is_small = self.bytes <= SMALL_BYTES as u64;
         if self.file.is_none() && (self.name.is_some() || !is_small) {
-            let name = self.name.get_or_insert_with(|| self.writer.folder.join(format!("partial-{}", random_id())));
+            let partial = || Partial(self.writer.folder.join(format!("partial-{}", random_id())));
+            let name = self.name.get_or_insert_with(|| self.partial.insert(partial()).0.clone());
             self.file.insert(open_log(name)?).write_all(&self.held)?;
         }
         if is_small {

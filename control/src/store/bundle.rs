@@ -36,7 +36,10 @@ pub fn export(home: &Home, evidence: &Evidence, content: &Content, to: impl Writ
         }
     }
     for digest in content.snapshots.iter().collect::<BTreeSet<_>>() {
-        absent += usize::from(!archive.snapshot(home, *digest)?);
+        match evidence.snapshot(*digest)? {
+            Some(tree) => archive.tree(&tree, |_, digest| evidence.blobs.places[&digest].open())?,
+            None => absent += usize::from(!archive.snapshot(home, *digest)?),
+        }
     }
     archive.finish().map(|()| absent)
 }
@@ -45,7 +48,14 @@ pub fn open(path: &Path) -> Result<Evidence> {
     let names = [(seal::FILE_NAME, seal::MAX_BYTES), (seal::JOURNAL_FILE_NAME, u64::MAX)];
     let Archive { mut named, blobs, snapshots } = Archive::open(path, ("bundle", "export"), &names)?;
     let journal = named.remove(seal::JOURNAL_FILE_NAME).expect("opening checked it");
-    Ok(Evidence { expected_id: None, seal: named.remove(seal::FILE_NAME), journal, blobs, snapshots })
+    Ok(Evidence {
+        expected_id: None,
+        seal: named.remove(seal::FILE_NAME),
+        journal,
+        blobs,
+        snapshots,
+        is_watched: false,
+    })
 }
 
 impl Evidence {

@@ -8,7 +8,11 @@ use std::{
 };
 
 use jiff::Timestamp;
-use openchia_protocol::{Digest, units::Size};
+use openchia_protocol::{
+    Digest,
+    evidence::{Chain, Event, Record},
+    units::Size,
+};
 use serde::Serialize;
 
 use super::{
@@ -21,6 +25,7 @@ use crate::{
     approval::{self, waiting},
     home::{Home, if_present, names_in, open_log, random_id},
     package::{Package, receipt, snapshot},
+    terminal::Meter,
 };
 
 /// A snapshot that was used this recently may be about to enter a run that has no journal yet.
@@ -62,14 +67,8 @@ fn candidate(home: &Home, id: String) -> Result<Option<Candidate>> {
     let Some(journal) = if_present(fs::File::open(run.journal_file())).on("read", run.journal_file())? else {
         return Ok(None);
     };
-    let first =
-        Lines::new(journal).next()?.and_then(|line| openchia_protocol::evidence::Chain::default().follow(line).ok());
-    let Some(openchia_protocol::evidence::Record {
-        time,
-        event: openchia_protocol::evidence::Event::Started(started),
-        ..
-    }) = first
-    else {
+    let first = Lines::new(journal).next()?.and_then(|line| Chain::default().follow(line).ok());
+    let Some(Record { time, event: Event::Started(started), .. }) = first else {
         return Ok(None);
     };
     let content = size_of(&run.folder.join(blobs::PACK)) + size_of(&run.folder.join(blobs::LARGE));
@@ -87,8 +86,7 @@ fn candidate(home: &Home, id: String) -> Result<Option<Candidate>> {
 
 /// Changes nothing.
 pub fn plan(home: &Home, retention: &Retention) -> Result<Sweep> {
-    let mut runs = names_in(&runs_folder(home))?
-        .into_iter()
+    let mut runs = Meter::over("measuring runs", names_in(&runs_folder(home))?)
         .filter_map(|id| candidate(home, id).transpose())
         .collect::<Result<Vec<_>>>()?;
     runs.sort_by_key(|run| run.started);
@@ -99,7 +97,7 @@ pub fn plan(home: &Home, retention: &Retention) -> Result<Sweep> {
     }
     let root = snapshot::root(home);
     let mut snapshots = std::collections::HashMap::new();
-    for digest in names_in(&root)?.iter().filter_map(|name| name.parse::<Digest>().ok()) {
+    for digest in Meter::over("measuring snapshots", names_in(&root)?).filter_map(|name| name.parse::<Digest>().ok()) {
         let folder = snapshot::folder(home, digest);
         let is_kept = is_recent(&folder) || approved.contains(&digest) || waiting::is_asked(home, digest);
         snapshots.insert(digest, (size_of(&folder), usize::from(is_kept)));
@@ -161,11 +159,12 @@ pub fn apply(home: &Home, ledger: &Ledger, sweep: &Sweep) -> Result<()> {
         let aside = folder.with_file_name(format!(".discarded-{}", random_id()));
         if_present(fs::rename(folder, &aside).and_then(|()| fs::remove_dir_all(&aside))).on("remove", folder)
     };
-    sweep.pruned.iter().try_for_each(|id| drop_content(&StoredRun::at(home, id)))?;
+    Meter::over("dropping content", &sweep.pruned).try_for_each(|id| drop_content(&StoredRun::at(home, id)))?;
     let noted =
         sweep.removed.iter().try_fold(None, |_, id| ledger.append(Fact::Removed { run: id.clone() }).map(Some))?;
     noted.map(|ledger| ledger.sync_data()).transpose()?;
-    sweep.removed.iter().try_for_each(|id| discard(&StoredRun::at(home, id).folder).map(drop))?;
+    Meter::over("removing runs", &sweep.removed)
+        .try_for_each(|id| discard(&StoredRun::at(home, id).folder).map(drop))?;
 
     let root = snapshot::root(home);
     let abandoned = [root.clone(), runs_folder(home), home.cache("")]

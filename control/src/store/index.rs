@@ -20,6 +20,7 @@ use super::{
 use crate::{
     Error, Fault, Result,
     home::{Home, names_in, open_log},
+    terminal::{Meter, note},
 };
 
 const SCHEMA: &str = "
@@ -111,7 +112,8 @@ impl Index {
     pub fn of_bundles(folder: &Path, trusted: &[VerifyingKey]) -> Result<Self> {
         let connection = Connection::open_in_memory()?;
         connection.execute_batch(SCHEMA)?;
-        for entry in ignore::WalkBuilder::new(folder).standard_filters(false).hidden(true).build() {
+        let entries: Vec<_> = ignore::WalkBuilder::new(folder).standard_filters(false).hidden(true).build().collect();
+        for entry in Meter::over("verifying bundles", entries) {
             let path = entry.map_err(Error::input)?.into_path();
             if !path.is_file() {
                 continue;
@@ -119,7 +121,7 @@ impl Index {
             let mut summary = Summary::default();
             match super::bundle::open(&path).and_then(|bundle| bundle.verify(trusted, |record| summary.add(record))) {
                 Ok(_) => insert(&connection, &summary)?,
-                Err(error) => crate::terminal::note(format!("left out {}: {error}", path.display())),
+                Err(error) => note(format!("left out {}: {error}", path.display())),
             }
         }
         Ok(Self(connection))
@@ -172,11 +174,16 @@ impl Index {
             changed = names_in(&runs_folder(home))?.into_iter().collect();
         }
         changed.extend(names_in(&super::live::folder(home))?);
-        for id in changed {
-            match StoredRun::at(home, &id).summary() {
+        for id in Meter::over("indexing runs", changed) {
+            let run = StoredRun::at(home, &id);
+            match run.summary() {
                 Ok(summary) => insert(&transaction, &summary)?,
-                Err(error) if error.fault == Fault::Evidence => crate::terminal::note(error.cause),
-                Err(_) => forget(&transaction, &id)?,
+                Err(error) if error.fault == Fault::Evidence => {
+                    forget(&transaction, &id).map(|()| note(error.cause))?
+                }
+                Err(_) if run.journal_file().try_exists().is_ok_and(|exists| !exists) => forget(&transaction, &id)?,
+                // Going on would move past the run, and leave it out for good.
+                Err(error) => return Err(error),
             }
         }
         if known.is_none_or(|known| known.offset != position.offset) {

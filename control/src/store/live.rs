@@ -3,9 +3,10 @@
 use std::{
     collections::BTreeMap,
     fs::{self, File, TryLockError},
-    io::{self, Write},
+    io::{self, Seek, SeekFrom, Write},
     os::unix::fs::MetadataExt,
     path::PathBuf,
+    sync::atomic::{AtomicU64, Ordering},
     time::Duration,
 };
 
@@ -45,6 +46,8 @@ pub enum Note {
     Next,
     /// Why a sandbox has not started, or `None` once that is over.
     Waiting(Option<String>),
+    /// Its owner is gone, and another command holds the lock.
+    Recovering,
     /// Only leftovers remain to be dealt with.
     Sealed,
 }
@@ -52,6 +55,8 @@ pub enum Note {
 pub struct Marker {
     path: PathBuf,
     file: File,
+    /// How far it is known to hold no `Stop`. It is asked ten times a second, and a tree adds lines for each child.
+    searched: AtomicU64,
 }
 
 pub fn folder(home: &Home) -> PathBuf {
@@ -66,11 +71,14 @@ pub enum State {
 }
 
 impl Marker {
+    fn new(path: PathBuf, file: File) -> Self {
+        Self { path, file, searched: 0.into() }
+    }
+
     pub fn create(home: &Home, run: &str) -> Result<Self> {
         let path = folder(home).join(run);
-        let marker = open_log(&path)
-            .and_then(|file| file.lock().map(|()| Self { path: path.clone(), file }))
-            .on("write", &path)?;
+        let marker =
+            open_log(&path).and_then(|file| file.lock().map(|()| Self::new(path.clone(), file))).on("write", &path)?;
         marker.note(&Note::Owner { format: 1, pid: std::process::id() })?;
         Ok(marker)
     }
@@ -81,14 +89,14 @@ impl Marker {
             return Ok(State::Over);
         };
         let locked = match file.try_lock() {
-            Err(TryLockError::WouldBlock) => return Ok(State::Live(Self { path, file })),
+            Err(TryLockError::WouldBlock) => return Ok(State::Live(Self::new(path, file))),
             other => other.map_err(io::Error::from).and_then(|()| file.metadata()).on("lock", &path)?,
         };
         // An empty one may be about to be locked, and has no run behind it either way.
         if locked.len() == 0 && locked.modified()?.elapsed().is_ok_and(|age| age > OWNER_PATIENCE * 30) {
             let _ = fs::remove_file(&path);
         }
-        Ok(if locked.nlink() == 0 || locked.len() == 0 { State::Over } else { State::Orphaned(Self { path, file }) })
+        Ok(if locked.nlink() == 0 || locked.len() == 0 { State::Over } else { State::Orphaned(Self::new(path, file)) })
     }
 
     pub fn note(&self, note: &Note) -> Result<()> {
@@ -97,8 +105,15 @@ impl Marker {
     }
 
     pub fn notes(&self) -> impl Iterator<Item = Note> + use<> {
-        let text = fs::read_to_string(&self.path).unwrap_or_default();
-        text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect::<Vec<_>>().into_iter()
+        self.notes_from(0).0.into_iter()
+    }
+
+    /// Also returns the offset after the last whole line.
+    fn notes_from(&self, offset: u64) -> (Vec<Note>, u64) {
+        let read = |mut file: File| file.seek(SeekFrom::Start(offset)).and_then(|_| io::read_to_string(file));
+        let text = File::open(&self.path).and_then(read).unwrap_or_default();
+        let whole = &text[..text.rfind('\n').map_or(0, |last| last + 1)];
+        (whole.lines().filter_map(|line| serde_json::from_str(line).ok()).collect(), offset + whole.len() as u64)
     }
 
     pub fn leftovers(&self) -> Vec<Leftover> {
@@ -114,7 +129,12 @@ impl Marker {
     }
 
     pub fn is_asked_to_stop(&self) -> bool {
-        self.notes().any(|note| matches!(note, Note::Stop))
+        let (notes, end) = self.notes_from(self.searched.load(Ordering::Relaxed));
+        let is_asked = notes.iter().any(|note| matches!(note, Note::Stop));
+        if !is_asked {
+            self.searched.store(end, Ordering::Relaxed);
+        }
+        is_asked
     }
 
     pub fn is_paused(&self) -> bool {
@@ -176,8 +196,9 @@ pub async fn stop(home: &Home, run: &str) -> Result<bool> {
     marker.note(&Note::Stop)?;
     let mut deadline = Some(std::time::Instant::now() + OWNER_PATIENCE);
     while is_live(home, run)? {
-        // The lock is still held, so the id is still the owner's.
+        // The lock is still held, and not for recovery, so the id is still the owner's.
         if deadline.take_if(|deadline| *deadline < std::time::Instant::now()).is_some()
+            && !marker.notes().any(|note| matches!(note, Note::Recovering))
             && let Some(Note::Owner { pid, .. }) = marker.notes().next()
         {
             if marker.notes().any(|note| matches!(note, Note::Shared)) {

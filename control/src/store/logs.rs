@@ -1,11 +1,13 @@
-//! Reads a sandbox's stdout or stderr, while the run is live and afterwards.
+//! Reads a sandbox's stdout, stderr and outputs, while the run is live and afterwards.
 
 use std::{
+    collections::HashMap,
     fs::File,
     io::{self, Read, Seek, SeekFrom},
+    sync::Arc,
 };
 
-use openchia_protocol::evidence::{EpisodeSummary, LogStream, MAIN_SANDBOX, Summary};
+use openchia_protocol::evidence::{Blob, EpisodeSummary, LogStream, MAIN_SANDBOX, Summary};
 
 use super::{StoredRun, blobs::Blobs};
 use crate::{Error, Result, home::if_present};
@@ -15,10 +17,32 @@ pub fn file_name(stream: LogStream, sandbox: &str) -> String {
     if sandbox == MAIN_SANDBOX { stream.to_string() } else { format!("{stream}.{sandbox}") }
 }
 
-/// Without a child's name it is the first sandbox.
-pub fn sandbox_named(run: &StoredRun, child: Option<String>) -> Result<String> {
-    let Some(name) = child else { return Ok(MAIN_SANDBOX.into()) };
-    Ok(episode_named(&run.summary()?, &name)?.sandbox.clone())
+/// What a run's journal names, and where it is. Making one reads the whole journal.
+pub struct Kept {
+    pub summary: Summary,
+    blobs: Blobs,
+    outputs: HashMap<String, Blob>,
+}
+
+impl Kept {
+    pub fn of(run: &StoredRun) -> Result<Arc<Self>> {
+        let summary = run.summary()?;
+        let outputs = summary.outputs.iter().map(|output| (output.path.clone(), output.content)).collect();
+        Ok(Arc::new(Self { summary, outputs, blobs: Blobs::of_run(&run.folder)? }))
+    }
+
+    /// Without a child's name it is the first sandbox.
+    pub fn sandbox_named(&self, child: Option<&str>) -> Result<&str> {
+        child.map_or(Ok(MAIN_SANDBOX), |name| Ok(&episode_named(&self.summary, name)?.sandbox))
+    }
+
+    pub fn output(&self, path: &str, offset: u64) -> Option<Result<Box<dyn Read + Send>>> {
+        Some(self.blobs.open_from(*self.outputs.get(path)?, offset))
+    }
+
+    pub fn result(&self, most_bytes: u64) -> Option<serde_json::Value> {
+        serde_json::from_slice(&self.blobs.read(self.summary.result.filter(|it| it.bytes <= most_bytes)?).ok()?).ok()
+    }
 }
 
 /// By its sandbox's name, or by its `local_id` if it was started once.
@@ -35,21 +59,18 @@ pub fn episode_named<'a>(summary: &'a Summary, name: &str) -> Result<&'a Episode
     }
 }
 
-/// What a stream has beyond `offset`: from its own file while it is open and, if it `may_be_closed`, else from the blobs.
+/// What a stream has beyond `offset`: from its own file while it is open, and else from what is `kept`, if that is given.
 pub fn unread(
     run: &StoredRun,
-    sandbox: &str,
-    stream: LogStream,
+    (sandbox, stream): (&str, LogStream),
     offset: u64,
-    may_be_closed: bool,
+    kept: Option<impl FnOnce() -> Result<Arc<Kept>>>,
 ) -> Result<Box<dyn Read + Send>> {
     if let Some(mut file) = if_present(File::open(run.folder.join(file_name(stream, sandbox))))? {
         file.seek(SeekFrom::Start(offset.min(file.metadata()?.len())))?;
         return Ok(Box::new(file));
     }
-    let summary = may_be_closed.then(|| run.summary()).transpose()?.unwrap_or_default();
-    let Some(blob) = summary.episode(sandbox).map_or(&summary.logs, |episode| &episode.logs).get(&stream) else {
-        return Ok(Box::new(io::empty()));
-    };
-    Blobs::of_run(&run.folder)?.open_from(*blob, offset)
+    let Some(kept) = kept.map(|find| find()).transpose()? else { return Ok(Box::new(io::empty())) };
+    let logs = kept.summary.episode(sandbox).map_or(&kept.summary.logs, |episode| &episode.logs);
+    logs.get(&stream).map_or(Ok(Box::new(io::empty())), |blob| kept.blobs.open_from(*blob, offset))
 }

@@ -26,8 +26,13 @@ use crate::{
 const SLOW_SECONDS: i64 = 3;
 const AWAY_SECONDS: i64 = 600;
 
-/// Costs one listing of the live runs when there is nothing to do.
+/// Costs two listings when there is nothing to do.
 pub async fn recover(home: &Home, config: &Config) -> Result<()> {
+    recover_all(home, config).await?;
+    recover_all(&home.for_steps(), config).await
+}
+
+async fn recover_all(home: &Home, config: &Config) -> Result<()> {
     for id in names_in(&live::folder(home))? {
         let State::Orphaned(marker) = Marker::probe(home, &id)? else { continue };
         // One run that cannot be mended must not block every command.
@@ -39,6 +44,10 @@ pub async fn recover(home: &Home, config: &Config) -> Result<()> {
 }
 
 async fn recover_run(home: &Home, config: &Config, id: &str, marker: Marker) -> Result<()> {
+    if !marker.notes().any(|note| matches!(note, Note::Recovering)) {
+        // On a full disk, what follows may still make room.
+        let _ = marker.note(&Note::Recovering);
+    }
     if !marker.notes().any(|note| matches!(note, Note::Sealed)) {
         seal_remains(StoredRun::at(home, id), &Ledger::open(home, config).await?)?;
         marker.note(&Note::Sealed)?;

@@ -20,6 +20,7 @@ use super::{
 use crate::{
     Error, Result,
     home::{Home, if_present},
+    terminal::Meter,
 };
 
 /// The parts of a run's evidence, in the store or in a bundle.
@@ -32,6 +33,8 @@ pub struct Evidence {
     pub blobs: Blobs,
     /// The listings of the package and the inputs, where a bundle carries them.
     pub snapshots: HashMap<Digest, Extent>,
+    /// A person waits for this one alone, and is shown progress.
+    pub is_watched: bool,
 }
 
 /// Proof that evidence passed every check.
@@ -52,10 +55,11 @@ pub struct Verified {
 impl Evidence {
     /// A bundle if the name is a file's, and otherwise a run of the store.
     pub fn find(home: &Home, name: &Path) -> Result<Self> {
-        match name.to_str().filter(|text| !name.is_file() && !text.contains(['/', '.'])) {
+        let found = match name.to_str().filter(|text| !name.is_file() && !text.contains(['/', '.'])) {
             Some(run) => Self::of_run(&StoredRun::find(home, run)?),
             None => super::bundle::open(name),
-        }
+        };
+        Ok(Self { is_watched: true, ..found? })
     }
 
     pub fn of_run(run: &StoredRun) -> Result<Self> {
@@ -69,6 +73,7 @@ impl Evidence {
             journal,
             blobs: Blobs::of_run(&run.folder)?,
             snapshots: HashMap::new(),
+            is_watched: false,
         })
     }
 
@@ -87,6 +92,8 @@ impl Evidence {
         let (mut chain, mut audit, mut whole) = (Chain::default(), Audit::default(), Hasher::default());
         let (mut checked, mut absent) = (HashSet::new(), HashSet::new());
         let mut lines = Lines::new(self.journal.open()?);
+        let total = self.journal.bytes + self.blobs.places.values().map(|place| place.bytes).sum::<u64>();
+        let (mut meter, mut read) = (self.is_watched.then(|| Meter::of_bytes("verifying", Some(total))), 0);
         while let Some(line) = lines.next()? {
             let record: Record = chain.follow(line).map_err(Error::evidence)?;
             let bad = |problem: &dyn std::fmt::Display| {
@@ -100,11 +107,15 @@ impl Evidence {
             for blob in record.event.blobs().filter(|blob| blob.bytes > 0) {
                 match self.blobs.places.get(&blob.digest) {
                     None => drop(absent.insert(blob.digest)),
-                    Some(place)
-                        if place.bytes == blob.bytes
-                            && (!checked.insert(blob.digest) || place.is_true(blob.digest)?) => {}
+                    Some(place) if place.bytes == blob.bytes && !checked.insert(blob.digest) => {}
+                    Some(place) if place.bytes == blob.bytes && place.is_true(blob.digest)? => read += blob.bytes,
                     Some(_) => return Err(bad(&format_args!("its content {} has been changed", blob.digest))),
                 }
+            }
+            read += line.len() as u64;
+            // Looking at the clock for each record would show in the rate.
+            if let Some(meter) = meter.as_mut().filter(|_| read > 1 << 20) {
+                meter.add(std::mem::take(&mut read));
             }
             each(record);
         }

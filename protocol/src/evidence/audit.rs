@@ -54,7 +54,14 @@ struct Open {
     may_succeed: bool,
     slot: Option<Name>,
     reserved: Option<Charge>,
-    max_response_bytes: Option<(Name, u64)>,
+    sizes: Option<Sizes>,
+}
+
+/// The most that a rule allows each way.
+struct Sizes {
+    rule: Name,
+    request: u64,
+    response: u64,
 }
 
 impl Audit {
@@ -138,7 +145,12 @@ impl Audit {
                 self.last_exchange = request.exchange;
                 self.open.insert(request.exchange, sandbox.admit(request, &self.allowed_hosts)?);
             }
-            Event::Upload(upload) if self.open.contains_key(&upload.exchange) => {}
+            Event::Upload(upload) => {
+                let open = self.open.get(&upload.exchange).ok_or(Misfit::Order)?;
+                if let Some(sizes) = open.sizes.as_ref().filter(|sizes| upload.body.bytes > sizes.request) {
+                    return Err(Misfit::Budget(sizes.rule.clone()));
+                }
+            }
             Event::Attempt(attempt) => {
                 let Some(Open { slot: Some(slot), reserved: reserved @ None, .. }) =
                     self.open.get_mut(&attempt.exchange)
@@ -164,7 +176,7 @@ impl Audit {
                     return Err(Misfit::Rule);
                 }
                 // A failure's body is openchia's own explanation.
-                if let Some((rule, most)) = open.max_response_bytes
+                if let Some(Sizes { rule, response: most, .. }) = open.sizes
                     && response.outcome == Outcome::Ok
                     && response.body.bytes > most
                 {
@@ -194,7 +206,7 @@ impl Account {
             may_succeed: request.allowed || request.replayed.is_some(),
             slot: None,
             reserved: None,
-            max_response_bytes: None,
+            sizes: None,
         };
         if !request.allowed || request.kind == Kind::Local {
             return Ok(open);
@@ -216,7 +228,11 @@ impl Account {
             }
             let count = self.requests.entry(name.clone()).or_default();
             *count += 1;
-            open.max_response_bytes = Some((name.clone(), rule.max_response_bytes.0));
+            open.sizes = Some(Sizes {
+                rule: name.clone(),
+                request: rule.max_request_bytes.0,
+                response: rule.max_response_bytes.0,
+            });
             *count <= rule.max_requests && request.body.is_none_or(|body| body.bytes <= rule.max_request_bytes.0)
         };
         if within_budget { Ok(open) } else { Err(Misfit::Budget(name.clone())) }

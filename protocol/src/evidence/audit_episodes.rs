@@ -85,7 +85,7 @@ impl Episodes {
         let claimed = Some(returned.end).filter(|end| matches!(end, End::YieldStop | End::BoundHit));
         let follows = match returned.reused {
             Some(_) => may_reuse && tally.units == 0,
-            None => claimed == tally.end && returned.units == tally.units,
+            None => claimed == tally.end && returned.units == tally.units && returned.distinct == tally.distinct(),
         };
         if !follows {
             return Err(Misfit::Decision);

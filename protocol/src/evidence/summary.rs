@@ -12,7 +12,8 @@ use crate::{text::Name, units::Usd, wire::Usage};
 /// A receipt names this many different denials and counts the rest.
 const MAX_DENIAL_KINDS: usize = 20;
 
-/// Its size does not grow with the number of requests or units. Where it says nothing else, it is about the first sandbox.
+/// It grows with outputs and starts of Episodes, and not with requests.
+/// Where it says nothing else, it is about the first sandbox.
 #[derive(Clone, Debug, Default)]
 pub struct Summary {
     pub started: Option<(Timestamp, Started)>,
@@ -192,7 +193,9 @@ impl Summary {
             let (slot, reserved) = (slot.clone(), attempt.reserved);
             self.by_model.entry(attempt.model.clone()).or_default().reserve(reserved);
             self.hosts.entry(attempt.host.clone()).or_default().requests += 1;
-            *latest = Some(attempt);
+            if let Some(passed_over) = latest.replace(attempt).and_then(|earlier| self.hosts.get_mut(&earlier.host)) {
+                passed_over.failed += 1;
+            }
             self.spend(place, &slot, |spend| spend.reserve(reserved));
         }
     }

@@ -132,7 +132,7 @@ impl Handle {
             if state.streams.len() < MAX_STREAMS {
                 return Poll::Ready(());
             }
-            state.waiting.push(context.waker().clone());
+            state.openers.push(context.waker().clone());
             Poll::Pending
         })
         .await;

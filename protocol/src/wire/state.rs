@@ -41,8 +41,9 @@ pub(super) struct State {
     pub outbox: BytesMut,
     /// The task that moves the outbox to the pipe.
     pub driver: Option<Waker>,
-    /// Tasks that wait for room in the outbox or for a free stream.
+    /// Tasks that wait for room in the outbox, and those that wait for a free stream.
     pub waiting: Vec<Waker>,
+    pub openers: Vec<Waker>,
     pub streams: HashMap<StreamId, Stream>,
     pub last_opened: StreamId,
     pub closed: bool,
@@ -73,7 +74,16 @@ pub(super) fn wake(slot: &mut Option<Waker>) {
 impl State {
     pub fn new(side: Side) -> Self {
         let (outbox, streams) = (BytesMut::new(), HashMap::new());
-        Self { side, outbox, driver: None, waiting: Vec::new(), streams, last_opened: 0, closed: false }
+        Self {
+            side,
+            outbox,
+            driver: None,
+            waiting: Vec::new(),
+            openers: Vec::new(),
+            streams,
+            last_opened: 0,
+            closed: false,
+        }
     }
 
     pub fn peer_window(&self) -> usize {
@@ -108,7 +118,7 @@ impl State {
         let stream = self.stream(id);
         if stream.ended.is_some() && stream.reader_gone && stream.writer_done {
             self.streams.remove(&id);
-            self.wake_waiting();
+            self.openers.drain(..).for_each(Waker::wake);
         }
     }
 
@@ -182,5 +192,6 @@ impl State {
             wake(&mut stream.writer);
         }
         self.wake_waiting();
+        self.openers.drain(..).for_each(Waker::wake);
     }
 }

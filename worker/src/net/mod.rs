@@ -12,7 +12,7 @@ use std::{
 };
 
 use openchia_protocol::wire::{Handle, MAX_STREAMS};
-pub use tls::Authority;
+pub use tls::CertificateAuthority;
 use tokio::{
     net::{TcpListener, TcpSocket, UdpSocket},
     sync::Semaphore,
@@ -27,7 +27,7 @@ pub struct Network {
     resolver: std::net::UdpSocket,
     plain: Vec<TcpListener>,
     secure: Vec<TcpListener>,
-    authority: Authority,
+    authority: CertificateAuthority,
 }
 
 fn listen(address: IpAddr, port: u16) -> io::Result<TcpListener> {
@@ -39,7 +39,7 @@ fn listen(address: IpAddr, port: u16) -> io::Result<TcpListener> {
 }
 
 impl Network {
-    pub fn bind(tls_ports: &[u16], authority: Authority, has_own_hosts: bool) -> io::Result<Self> {
+    pub fn bind(tls_ports: &[u16], authority: CertificateAuthority, has_own_hosts: bool) -> io::Result<Self> {
         let resolver = std::net::UdpSocket::bind((Ipv4Addr::LOCALHOST, 53))?;
         resolver.set_nonblocking(true)?;
         let on = |ports: &[u16]| {
@@ -68,7 +68,12 @@ impl Network {
     }
 }
 
-async fn accept(listener: TcpListener, authority: Option<Arc<Authority>>, room: Arc<Semaphore>, link: Handle) {
+async fn accept(
+    listener: TcpListener,
+    authority: Option<Arc<CertificateAuthority>>,
+    room: Arc<Semaphore>,
+    link: Handle,
+) {
     while let Ok(place) = room.clone().acquire_owned().await {
         let Ok((socket, _)) = listener.accept().await else {
             // Out of descriptors or memory: trying again at once would spin.

@@ -15,14 +15,14 @@ use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer, server::Acceptor};
 use tokio::net::TcpStream;
 use tokio_rustls::{LazyConfigAcceptor, server::TlsStream};
 
-use crate::step::{Refused, Step};
+use crate::step::{Refusal, Step};
 
 const MAX_CACHED_HOSTS: usize = 256;
 const DAY: Duration = Duration::from_secs(86_400);
 
 type Failure = Box<dyn Error + Send + Sync>;
 
-pub struct Authority {
+pub struct CertificateAuthority {
     issuer: CertifiedIssuer<'static, KeyPair>,
     hosts: Mutex<HashMap<String, Arc<ServerConfig>>>,
 }
@@ -43,8 +43,8 @@ fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
-impl Authority {
-    pub fn new() -> Result<Self, Refused> {
+impl CertificateAuthority {
+    pub fn new() -> Result<Self, Refusal> {
         let issuer = parameters("openchia sandbox CA", Vec::new()).and_then(|mut parameters| {
             parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
             parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];

@@ -13,7 +13,10 @@ use openchia::{
 };
 
 use super::{
-    super::{print, screen},
+    super::{
+        screen,
+        search::{RUN_TITLES, run_cells},
+    },
     api,
 };
 
@@ -26,28 +29,8 @@ fn respond(page: Result<String, Problem>) -> Response {
 pub async fn runs(State(service): State<Arc<Service>>) -> Response {
     let listing =
         tokio::task::spawn_blocking(move || Index::open(&service.home)?.runs(&Filter::default(), Some(MAX_RUNS)));
-    let rows = listing.await.expect("it does not panic").map(|runs| {
-        let cells = runs.into_iter().map(|run| {
-            let took = run.duration_ms.map(|ms| print::duration(std::time::Duration::from_millis(ms as u64)));
-            vec![
-                run.run,
-                print::time(run.started),
-                run.name,
-                run.status,
-                print::list(took),
-                run.requests.to_string(),
-                run.denied.to_string(),
-                format!("${}", run.usd),
-            ]
-        });
-        cells.collect::<Vec<_>>()
-    });
-    respond(
-        rows.map(|rows| {
-            report::listing(&["Run", "Started", "Package", "Status", "Took", "Requests", "Denied", "Cost"], &rows)
-        })
-        .map_err(Into::into),
-    )
+    let rows = listing.await.expect("it does not panic").map(|runs| runs.iter().map(run_cells).collect::<Vec<_>>());
+    respond(rows.map(|rows| report::listing(&RUN_TITLES, &rows)).map_err(Into::into))
 }
 
 pub async fn report(State(service): State<Arc<Service>>, Path(run): Path<String>) -> Response {

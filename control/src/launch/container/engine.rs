@@ -83,10 +83,7 @@ pub fn describe(error: &ApiError) -> String {
         ApiError::DockerResponseServerError { message, .. } | ApiError::DockerStreamError { error: message } => {
             message.clone()
         }
-        other => std::iter::successors(Some(other as &dyn std::error::Error), |cause| cause.source())
-            .last()
-            .map(ToString::to_string)
-            .unwrap_or_default(),
+        other => openchia_broker::causes(other).last().map(ToString::to_string).unwrap_or_default(),
     }
 }
 

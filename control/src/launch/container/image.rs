@@ -79,7 +79,7 @@ async fn pull(engine: &Engine, config: &Config, reference: &Reference) -> Result
     note(format!("pulling {name}"));
     let options = CreateImageOptionsBuilder::new().from_image(&reference.repository).tag(&reference.version).build();
     let mut steps = engine.api.create_image(Some(options), None, login(&reference.registry));
-    let (mut meter, mut layers) = (Meter::new("downloading"), HashMap::new());
+    let (mut meter, mut layers) = (Meter::of_bytes("downloading", Some(0)), HashMap::new());
     let failed = |cause: String| {
         Error::input(format_args!("{engine} could not pull {name}: {cause}"))
             .next("check the name and the network, and `docker login` if it is private")

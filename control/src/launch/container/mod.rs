@@ -101,7 +101,7 @@ struct Kind {
 
 impl Kind {
     async fn start(&self, engine: Engine, owner: Owner<'_>) -> Result<Started> {
-        let name = format!("openchia-{}", owner.name);
+        let name = super::leftover_name(owner.name);
         engine.create(owner, &name, spec::create(&engine, &self.image, &self.limits, self.mounts.clone())).await?;
         let container =
             Container { engine, name, image: self.image.clone(), limits: self.limits, last_words: Arc::default() };

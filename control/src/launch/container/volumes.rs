@@ -78,7 +78,7 @@ pub async fn provide(engine: &Engine, order: &Order<'_>, image: &Image, worker: 
 }
 
 fn receipt(order: &Order<'_>, incarnation: &str) -> PathBuf {
-    order.home.cache("volumes").join(Digest::of(incarnation).short())
+    order.home.cache("volumes").join("filled").join(Digest::of(incarnation).short())
 }
 
 async fn is_filled(engine: &Engine, order: &Order<'_>, volume: &Volume) -> Result<bool> {

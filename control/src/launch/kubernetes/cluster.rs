@@ -1,8 +1,9 @@
 //! Calls a cluster's API: patiently when it throttles, and with its own words when it refuses.
 
 use std::{
+    collections::BTreeMap,
     fmt,
-    sync::{Arc, LazyLock, Mutex},
+    sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
@@ -14,25 +15,28 @@ use tokio::{runtime::Handle, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::login::{self, log_in};
-use crate::{Error, Result, home::random_bytes, launch::worker::architecture_named, lock, terminal::note_rarely};
+use crate::{
+    Error, Fault, Result, home::random_bytes, launch::worker::architecture_named, terminal::note_rarely, threads,
+};
 
-/// How long one call may take, and how long a failing API is borne.
+/// How long one call may take.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// How long an API that has answered before is tried again.
+pub const OUTAGE_PATIENCE: Duration = Duration::from_secs(60);
+/// For how long one that never has is not asked again, or each task of a batch would wait in turn.
+const FAILURE_STANDS: Duration = Duration::from_secs(10);
 /// How long an API that says "too many requests" is borne.
 const THROTTLE_PATIENCE: Duration = Duration::from_secs(300);
+/// A login command may open a browser.
+const LOGIN_PATIENCE: Duration = Duration::from_secs(300);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
 /// A connection ends with the thread that made it, and these are shared by runs on many threads.
-static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime starts");
-    let handle = runtime.handle().clone();
-    std::thread::spawn(move || runtime.block_on(std::future::pending::<()>()));
-    handle
-});
+static RUNTIME: LazyLock<Handle> = LazyLock::new(|| threads::background().expect("a runtime starts"));
 
 /// By the context that was asked for, so that changing the current one does not move a batch that is under way.
-type Known = Vec<(Option<String>, Arc<Cluster>)>;
-static KNOWN: tokio::sync::Mutex<Known> = tokio::sync::Mutex::const_new(Vec::new());
+type Known = BTreeMap<Option<String>, Result<Arc<Cluster>, (Instant, Error)>>;
+static KNOWN: tokio::sync::Mutex<Known> = tokio::sync::Mutex::const_new(BTreeMap::new());
 
 pub fn apart<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> AbortOnDropHandle<T> {
     AbortOnDropHandle::new(RUNTIME.spawn(work))
@@ -52,7 +56,8 @@ impl fmt::Display for Address {
 }
 
 pub struct Cluster {
-    client: Mutex<Client>,
+    /// With the number of logins so far.
+    client: tokio::sync::Mutex<(u64, Client)>,
     pub address: Address,
     pub default_namespace: String,
     pub version: String,
@@ -116,14 +121,22 @@ pub fn request(method: Method, path: &str, body: Option<&Value>) -> http::Reques
 impl Cluster {
     pub async fn reach(context: Option<&str>) -> Result<Arc<Self>> {
         let (context, mut known) = (context.map(String::from), KNOWN.lock().await);
-        if let Some((_, cluster)) = known.iter().find(|(asked, it)| *asked == context || it.address.context == context)
-        {
+        if let Some(cluster) = known.values().flatten().find(|it| context.is_some() && it.address.context == context) {
             return Ok(cluster.clone());
         }
-        let login = apart(log_in(context.clone())).await.expect("it does not panic")?;
+        let found = match known.remove(&context) {
+            Some(Err((when, error))) if when.elapsed() < FAILURE_STANDS => Err((when, error)),
+            Some(Ok(cluster)) => Ok(cluster),
+            _ => Self::meet(context.clone()).await.map(Arc::new).map_err(|error| (Instant::now(), error)),
+        };
+        known.entry(context).or_insert(found).clone().map_err(|(_, error)| error)
+    }
+
+    async fn meet(context: Option<String>) -> Result<Self> {
+        let login = log_in_apart(context).await?;
         let mut cluster = Self {
             default_namespace: login.client.default_namespace().into(),
-            client: login.client.into(),
+            client: (0, login.client).into(),
             address: Address { context: login.context, server: login.server },
             version: String::new(),
             architecture: String::new(),
@@ -132,26 +145,27 @@ impl Cluster {
         let text = |key: &str| about[key].as_str().unwrap_or_default();
         (cluster.version, cluster.architecture) =
             (text("gitVersion").into(), architecture_named(text("platform").trim_start_matches("linux/")));
-        let cluster = Arc::new(cluster);
-        known.push((context, cluster.clone()));
         Ok(cluster)
     }
 
     pub async fn call(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Value, Trouble> {
-        self.patiently(|client| answer(client, request(method.clone(), path, body))).await
+        // What is not removed now, the next command removes, so nobody is kept waiting for it.
+        let patience = if method == Method::DELETE { PATIENCE / 2 } else { OUTAGE_PATIENCE };
+        self.patiently(patience, |client| answer(client, request(method.clone(), path, body))).await
     }
 
     /// Tries again when the API throttles or stumbles, and logs in again once if it is refused.
-    pub async fn patiently<T, F>(&self, attempt: impl Fn(Client) -> F) -> Result<T, Trouble>
+    pub async fn patiently<T, F>(&self, patience: Duration, attempt: impl Fn(Client) -> F) -> Result<T, Trouble>
     where
         T: Send + 'static,
         F: Future<Output = Result<T, Trouble>> + Send + 'static,
     {
         // A cluster that has never answered is not waited for.
         let (is_known, began) = (!self.version.is_empty(), Instant::now());
-        let (mut backoff, mut may_log_in) = (Backoff::new(), is_known);
+        let (mut backoff, mut may_log_in, mut stumbling_since) = (Backoff::new(), is_known, None);
         loop {
-            let work = attempt(lock(&self.client).clone());
+            let ((logins, client), asked) = (self.client.lock().await.clone(), Instant::now());
+            let work = attempt(client);
             let trouble = match timeout(PATIENCE, apart(work)).await.map(|done| done.expect("it does not panic")) {
                 Ok(Ok(answer)) => return Ok(answer),
                 Ok(Err(trouble)) => trouble,
@@ -163,10 +177,14 @@ impl Cluster {
             if trouble.is(StatusCode::TOO_MANY_REQUESTS) && began.elapsed() < THROTTLE_PATIENCE {
                 note_rarely(format!("waiting: {} throttles its API: {}", self.address, trouble.message));
             } else if trouble.is(StatusCode::UNAUTHORIZED) && std::mem::take(&mut may_log_in) {
-                let login = apart(log_in(self.address.context.clone())).await.expect("it does not panic");
-                let Some(login) = login.ok().filter(|it| it.server == self.address.server) else { return Err(trouble) };
-                *lock(&self.client) = login.client;
-            } else if !(has_stumbled && is_known && began.elapsed() < PATIENCE) {
+                // Of many calls that were refused together, the first logs in for all.
+                let mut current = self.client.lock().await;
+                if current.0 == logins {
+                    let login = log_in_apart(self.address.context.clone()).await.ok();
+                    let Some(login) = login.filter(|it| it.server == self.address.server) else { return Err(trouble) };
+                    *current = (logins + 1, login.client);
+                }
+            } else if !(has_stumbled && is_known && stumbling_since.get_or_insert(asked).elapsed() < patience) {
                 return Err(trouble);
             }
             backoff.pause(trouble.retry_after.min(4 * LONGEST_PAUSE)).await;
@@ -175,6 +193,13 @@ impl Cluster {
 
     pub fn failed<'a>(&'a self, action: &'a str) -> impl FnOnce(Trouble) -> Error + 'a {
         move |Trouble { status, message, .. }| match status {
+            // It has answered before, so a batch may go on when it is back. A conflict is our own lost answer.
+            _ if !self.version.is_empty()
+                && status.is_none_or(|it| it.is_server_error() || it == StatusCode::CONFLICT) =>
+            {
+                Error::new(Fault::Lost, format_args!("{} failed to {action}: {message}", self.address))
+                    .next("try again when `kubectl version` works")
+            }
             None => Error::machine(format_args!("{} does not answer: {message}", self.address))
                 .next("check the network and the kubeconfig, until `kubectl version` works"),
             Some(StatusCode::UNAUTHORIZED) => login::refused(format_args!("{} says: {message}", self.address)),
@@ -182,6 +207,15 @@ impl Cluster {
                 .next("`openchia doctor --executor kubernetes` names each missing permission"),
         }
     }
+}
+
+/// A login command blocks its thread, which must not be the one that carries every pod's pipe.
+async fn log_in_apart(context: Option<String>) -> Result<login::Login> {
+    let login = RUNTIME.spawn_blocking(|| RUNTIME.block_on(log_in(context)));
+    timeout(LOGIN_PATIENCE, login)
+        .await
+        .map_err(|_| login::refused("its login command does not end"))?
+        .expect("it does not panic")
 }
 
 async fn answer(client: Client, request: http::Request<Vec<u8>>) -> Result<Value, Trouble> {

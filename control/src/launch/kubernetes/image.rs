@@ -12,11 +12,12 @@ use super::{
     pod::text,
     spec::{SANDBOX, named},
 };
-use crate::{Error, Result, config::Config, launch::reference::Reference, lock};
+use crate::{Error, Fault, Result, config::Config, launch::reference::Reference, lock};
 
 /// What this process has seen run, by reference and pin. So all of a batch's nodes run one image, whatever its tag
 /// comes to mean meanwhile.
-static SEEN: LazyLock<Mutex<HashMap<(String, Option<Digest>), Image>>> = LazyLock::new(Mutex::default);
+static SEEN: LazyLock<Mutex<HashMap<Asked, Image>>> = LazyLock::new(Mutex::default);
+type Asked = (String, Option<Digest>);
 
 #[derive(Clone, Debug)]
 pub struct Image {
@@ -67,9 +68,15 @@ impl Image {
             return Err(Error::input(format_args!("the node's {} is {id}, and not {wanted}", self.reference))
                 .next("push the image to a registry, or delete openchia.lock and build with `--executor kubernetes`"));
         };
-        let is_in_registry = id == self.parsed.at(digest).full();
-        let name = if is_in_registry { id.into() } else { self.name.clone() };
-        lock(&SEEN).insert((self.reference.clone(), self.pinned), Self { name, digest: Some(digest), ..self.clone() });
+        let name = if id.contains('@') { self.parsed.at(digest).full() } else { self.name.clone() };
+        let mut seen = lock(&SEEN);
+        let first = seen.entry((self.reference.clone(), self.pinned));
+        if first.or_insert(Self { name, digest: Some(digest), ..self.clone() }).digest != Some(digest) {
+            return Err(Error::new(
+                Fault::Lost,
+                format_args!("its node has another {} than the others", self.reference),
+            ));
+        }
         Ok(digest)
     }
 }

@@ -26,7 +26,7 @@ pub struct Login {
 
 /// The innermost cause. A parser's further lines quote the file, and a plugin's stdout is the login itself.
 pub fn describe(error: &(dyn StdError + 'static)) -> String {
-    let innermost = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error);
+    let innermost = openchia_broker::causes(error).last().unwrap_or(error);
     match innermost.downcast_ref() {
         Some(AuthError::AuthExecRun { out, .. }) => {
             format!("its login command failed: {}", String::from_utf8_lossy(&out.stderr).trim())

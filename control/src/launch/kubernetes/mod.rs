@@ -13,7 +13,7 @@ mod spec;
 mod status;
 mod trust;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 pub use access::{missing_permissions, role};
 use cluster::Cluster;
@@ -32,8 +32,6 @@ use crate::{
 };
 
 pub const SECCOMP_PROFILE: &str = include_str!("../../../../policies/pod-seccomp.json");
-/// What a pod's deadline allows for files to go in and out. The host and the worker keep the run's own time.
-const TRANSFER_ALLOWANCE: Duration = Duration::from_secs(3600);
 
 /// All that is known of a pod before it is asked for.
 struct Kind {
@@ -41,6 +39,7 @@ struct Kind {
     namespace: String,
     image: Image,
     shape: Shape,
+    is_parent: bool,
     worker: Digest,
     program: &'static [u8],
     stub: &'static [u8],
@@ -65,14 +64,25 @@ impl Kind {
                 "install a release, which has both; or set {ARCHITECTURE_LABEL} in openchia.kubernetes.node_selector"
             ))
         })?;
+        let limits = SomeLimits::default().settle(&config.host.limits);
         let shape = Shape {
+            usual_memory: limits.memory,
             architecture: if architecture == "x86_64" { "amd64" } else { "arm64" },
-            limits: SomeLimits::default().settle(&config.host.limits),
-            deadline: settings.start_timeout().0 + sandbox::MAX_WAIT_IN_POOL + TRANSFER_ALLOWANCE,
+            limits,
+            deadline: settings.start_timeout().0 + sandbox::MAX_WAIT_IN_POOL,
             places: [layout::INPUTS.into()].into(),
             settings,
         };
-        Ok(Self { cluster, namespace, image, shape, worker, stub: worker::stub_of(program)?, program })
+        Ok(Self {
+            cluster,
+            namespace,
+            image,
+            shape,
+            is_parent: false,
+            worker,
+            stub: worker::stub_of(program)?,
+            program,
+        })
     }
 }
 
@@ -80,12 +90,17 @@ pub async fn start(order: &Order<'_>) -> Result<Started> {
     let image = Image::new(order.config, order.image_reference(), order.image.map(|lock| lock.digest))?;
     let mut kind = Kind::new(order.config, image).await?;
     kind.shape.limits = order.limits;
-    kind.shape.deadline += order.lifetime;
+    kind.shape.deadline += order.time + super::TRANSFER_ALLOWANCE;
+    kind.is_parent = order.is_parent;
+    kind.shape.usual_memory = if order.is_elastic { kind.shape.usual_memory } else { order.limits.memory };
     kind.shape.places.extend(order.snapshots.iter().map(|snapshot| sandbox::place_of(snapshot).into()));
 
     // The files come later, so a waiting pod serves any package.
     let image = (order.image_reference(), order.image.map(|lock| lock.digest), kind.image.may_pull);
-    let key = Digest::of(format!("{} {} {image:?} {:?}", kind.cluster.address, kind.namespace, kind.shape));
+    let key = Digest::of(format!(
+        "{} {} {image:?} {:?} {}",
+        kind.cluster.address, kind.namespace, kind.shape, kind.is_parent
+    ));
     let kind = Arc::new(kind);
     let recipe: Recipe = Arc::new(move |owner| {
         let kind = kind.clone();

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Error, Fault, Result,
-    launch::{Inspection, Leftover, Owner},
+    launch::{Inspection, Leftover, Owner, leftover_name},
     store::live::Note,
 };
 
@@ -55,7 +55,8 @@ impl Wait<'_> {
         if !self.has_run_out() {
             return Ok(());
         }
-        Err(Error::machine(format_args!("its pod did not start within {}: {reason}", self.limit))
+        let limit = if self.began.elapsed() > LONGEST_WAIT.0 { LONGEST_WAIT } else { self.limit };
+        Err(Error::machine(format_args!("its pod did not start within {limit}: {reason}"))
             .next(format_args!("{next}, or raise openchia.kubernetes.start_timeout")))
     }
 
@@ -92,9 +93,9 @@ impl From<Error> for Failure {
 pub async fn start(kind: &Kind, owner: Owner<'_>) -> Result<Running> {
     let (limit, now) = (kind.shape.settings.start_timeout(), Instant::now());
     let mut wait = Wait { owner, limit, began: now, counted: now, told: None };
-    let mut outcome = attempt(kind, &kind.image, format!("openchia-{}", owner.name), &mut wait).await;
+    let mut outcome = attempt(kind, &kind.image, leftover_name(owner.name), &mut wait).await;
     if let (Err(Failure::NoImage(_)), Some(image)) = (&outcome, kind.image.by_tag()) {
-        match attempt(kind, &image, format!("openchia-{}-by-tag", owner.name), &mut wait).await {
+        match attempt(kind, &image, leftover_name(owner.name) + "-by-tag", &mut wait).await {
             Err(Failure::NoImage(_)) => {}
             other => outcome = other,
         }
@@ -110,15 +111,25 @@ pub async fn start(kind: &Kind, owner: Owner<'_>) -> Result<Running> {
 
 async fn attempt(kind: &Kind, image: &Image, name: String, wait: &mut Wait<'_>) -> Result<Running, Failure> {
     let (pod, owner) = (Pod { cluster: kind.cluster.clone(), namespace: kind.namespace.clone(), name }, wait.owner);
-    let labels = json!({"app.kubernetes.io/name": "openchia", "openchia.home": owner.home.id()?, "openchia.sandbox": owner.name});
-    let asked = kind.shape.pod(&pod.name, labels, image);
+    let asked = kind.shape.pod(&pod.name, &owner.home.id()?, owner.name, image);
     owner.marker.note(&Note::Leftover(Leftover::Pod(pod.place())))?;
-    let admitted = admit(&pod, &asked, wait).await?;
+    let admitted = match within_quota(wait, || pod.create(&asked)).await? {
+        Ok(admitted) => admitted,
+        Err(trouble) => {
+            // A login that may not make it may not remove it either.
+            if trouble.status.is_some_and(|status| status.is_client_error()) {
+                owner.marker.note(&Note::Gone(pod.name.clone()))?;
+            }
+            return Err(rejected(&pod, trouble).into());
+        }
+    };
     let started = async {
         spec::check_admitted(&mut Inspection::default(), &asked, &admitted)?;
         let files = json!({STUB_NAME: BASE64_STANDARD.encode(kind.stub)});
-        pod.add_files(&admitted, files).await.map_err(pod.cluster.failed("create a ConfigMap"))?;
-        let (shown, seat) = until_running(&pod, admitted, wait).await?;
+        within_quota(wait, || pod.add_files(&admitted, &files))
+            .await?
+            .map_err(pod.cluster.failed("create a ConfigMap"))?;
+        let (shown, seat) = until_running(&pod, admitted, kind.is_parent, wait).await?;
         Ok((image.confirm(&shown)?, shown, seat))
     };
     match started.await {
@@ -132,21 +143,17 @@ async fn attempt(kind: &Kind, image: &Image, name: String, wait: &mut Wait<'_>) 
     }
 }
 
-async fn admit(pod: &Pod, asked: &Value, wait: &mut Wait<'_>) -> Result<Value> {
+/// Tries again for as long as a quota is full. Any other refusal is the inner error.
+async fn within_quota<F: Future<Output = Result<Value, Trouble>>>(
+    wait: &mut Wait<'_>,
+    create: impl Fn() -> F,
+) -> Result<Result<Value, Trouble>> {
     let mut backoff = Backoff::new();
     loop {
-        let trouble = match pod.create(asked).await {
-            Ok(admitted) => return Ok(admitted),
-            Err(trouble) => trouble,
-        };
+        let made = create().await;
         // It begins with the pod's name, which would make each run's reason look new.
-        let Some(quota) = trouble.message.find("exceeded quota").map(|start| &trouble.message[start..]) else {
-            // A login that may not make it may not remove it either.
-            if trouble.status.is_some_and(|status| status.is_client_error()) {
-                wait.owner.marker.note(&Note::Gone(pod.name.clone()))?;
-            }
-            return Err(rejected(pod, trouble));
-        };
+        let said = made.as_ref().err().map_or("", |trouble| &trouble.message);
+        let Some(quota) = said.find("exceeded quota").map(|start| &said[start..]) else { return Ok(made) };
         wait.for_place(quota, "raise the namespace's quota, lower the package's `limits`")?;
         tokio::select! {
             () = backoff.pause(Duration::ZERO) => {}
@@ -169,11 +176,16 @@ fn rejected(pod: &Pod, trouble: Trouble) -> Error {
     next.into_iter().fold(pod.cluster.failed("admit the pod")(trouble), Error::next)
 }
 
-async fn until_running(pod: &Pod, admitted: Value, wait: &mut Wait<'_>) -> Result<(Value, Seat), Failure> {
+async fn until_running(
+    pod: &Pod,
+    admitted: Value,
+    is_parent: bool,
+    wait: &mut Wait<'_>,
+) -> Result<(Value, Seat), Failure> {
     let (mut follower, mut seat, mut looked) = (pod.follow(admitted), None, Instant::now());
     loop {
         if follower.latest.as_ref().is_some_and(|latest| latest["spec"]["nodeName"].is_string()) && seat.is_none() {
-            (seat, looked) = (Some(Seat::new()), Instant::now());
+            (seat, looked) = (Some(Seat::new(!is_parent)), Instant::now());
         }
         match status::phase(follower.latest.as_ref()) {
             Phase::Running => return Ok(follower.latest.zip(seat).expect("it runs on a node")),

@@ -17,7 +17,7 @@ use tokio::{
 use tokio_util::{io::ReaderStream, task::AbortOnDropHandle};
 
 use super::{
-    cluster::{Trouble, apart, request},
+    cluster::{OUTAGE_PATIENCE, Trouble, apart, request},
     pod::Pod,
     spec::{COURIER, STUB},
 };
@@ -27,6 +27,7 @@ use crate::{launch::LastWords, lock};
 const STDIN: u8 = 0;
 const STDOUT: u8 = 1;
 const STDERR: u8 = 2;
+const STATUS: u8 = 3;
 const CLOSE: u8 = 255;
 
 const BUFFER_BYTES: usize = 64 << 10;
@@ -53,7 +54,7 @@ pub async fn open(pod: &Pod) -> Result<Pipe, Trouble> {
         let request = request(Method::GET, &path, None);
         async move { Ok(client.connect(request).await?) }
     };
-    let connection = pod.cluster.patiently(connect).await?;
+    let connection = pod.cluster.patiently(OUTAGE_PATIENCE, connect).await?;
     let can_half_close = connection.supports_stream_close();
     let (mut sink, mut messages) = connection.into_stream().split();
     let [(prologue, first), (frames, second), (from_pod, mut to_host)] = [(); 3].map(|()| duplex(BUFFER_BYTES));
@@ -74,6 +75,12 @@ pub async fn open(pod: &Pod) -> Result<Pipe, Trouble> {
             match Some(message).filter(|it| it.is_binary()).map(|it| it.into_data()).unwrap_or_default().split_first() {
                 Some((&STDOUT, bytes)) => drop(to_host.write_all(bytes).await),
                 Some((&STDERR, bytes)) => lock(&words).add(bytes),
+                // Why the runtime could not start the courier. Of one that ran there is only the exit code.
+                Some((&STATUS, bytes)) => {
+                    let status = serde_json::from_slice::<serde_json::Value>(bytes).unwrap_or_default();
+                    let message = status["message"].as_str().filter(|_| status["reason"] != "NonZeroExitCode");
+                    lock(&words).add(message.unwrap_or_default().as_bytes());
+                }
                 _ => {}
             }
         }

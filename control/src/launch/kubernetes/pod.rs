@@ -1,6 +1,10 @@
 //! One pod in the API: made, read, followed and removed.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use futures_util::{StreamExt, stream::BoxStream};
 use http::{Method, StatusCode};
@@ -8,13 +12,13 @@ use kube::api::WatchEvent;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::{sync::RwLock, time::timeout};
+use tokio::time::timeout;
 
-use super::cluster::{Address, Cluster, Trouble, apart, request};
-use crate::{Error, Result};
+use super::cluster::{Address, Cluster, OUTAGE_PATIENCE, Trouble, apart, request};
+use crate::{Error, Result, lock};
 
-/// Held for reading while a pod is being made, so that the removal of a cancelled one cannot overtake it.
-static MAKING: RwLock<()> = RwLock::const_new(());
+/// The pods that are being asked for, so that the removal of a cancelled one does not overtake its making.
+static MAKING: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
 /// Where a pod is, in a form that a later command can use.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,7 +34,9 @@ impl Place {
         if cluster.address != self.cluster {
             return Err(Error::machine(format_args!("{} is not in the kubeconfig", self.cluster)));
         }
-        drop(MAKING.write().await);
+        while lock(&MAKING).contains(&self.name) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
         Pod { cluster, namespace: self.namespace.clone(), name: self.name.clone() }.remove().await
     }
 }
@@ -65,36 +71,35 @@ impl Pod {
 
     /// Returns it as admitted.
     pub async fn create(&self, spec: &Value) -> Result<Value, Trouble> {
-        let (pod, spec, making) = (self.clone(), spec.clone(), MAKING.read().await);
-        let (done, outcome) = tokio::sync::oneshot::channel();
+        let (pod, spec, (mut done, outcome)) = (self.clone(), spec.clone(), tokio::sync::oneshot::channel());
+        lock(&MAKING).insert(pod.name.clone());
         // It goes on for a moment if the run is cancelled, since the request may have left.
-        apart(async move {
-            let (_making, mut done) = (making, done);
-            let mut call = std::pin::pin!(pod.create_once("pods", &spec));
-            tokio::select! {
-                made = &mut call => drop(done.send(made)),
-                () = done.closed() => drop(timeout(Duration::from_secs(2), call).await),
-            }
-        })
-        .detach();
+        let making = apart(async move {
+            let mut call = std::pin::pin!(async {
+                match pod.cluster.call(Method::POST, &pod.path("pods"), Some(&spec)).await {
+                    // The name is random, so an earlier try of this call got through.
+                    Err(taken) if taken.is(StatusCode::CONFLICT) => pod.read().await?.ok_or(taken),
+                    made => made,
+                }
+            });
+            let made = tokio::select! {
+                made = &mut call => Some(made),
+                () = done.closed() => timeout(Duration::from_secs(2), call).await.ok(),
+            };
+            lock(&MAKING).remove(&pod.name);
+            drop(made.map(|made| done.send(made)));
+        });
+        making.detach();
         outcome.await.expect("it does not panic")
     }
 
-    /// The name is random, so if it is taken, an earlier try of this call got through.
-    async fn create_once(&self, kind: &str, spec: &Value) -> Result<Value, Trouble> {
-        match self.cluster.call(Method::POST, &self.path(kind), Some(spec)).await {
-            Err(taken) if taken.is(StatusCode::CONFLICT) && kind == "pods" => self.read().await?.ok_or(taken),
-            made => made,
-        }
-    }
-
     /// The pod owns it, so the cluster removes it with the pod.
-    pub async fn add_files(&self, admitted: &Value, files: Value) -> Result<(), Trouble> {
+    pub async fn add_files(&self, admitted: &Value, files: &Value) -> Result<Value, Trouble> {
         let about = &admitted["metadata"];
         let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": self.name, "uid": about["uid"]});
         let metadata = json!({"name": self.name, "labels": about["labels"], "ownerReferences": [owner]});
         let spec = json!({"metadata": metadata, "immutable": true, "binaryData": files});
-        self.create_once("configmaps", &spec).await.map(drop)
+        self.cluster.call(Method::POST, &self.path("configmaps"), Some(&spec)).await
     }
 
     /// `None` if it is gone.
@@ -147,7 +152,7 @@ impl Follower<'_> {
                     let request = request(Method::GET, &path, None);
                     async move { Ok(client.request_events(request).await?.boxed()) }
                 };
-                closed.insert(self.pod.cluster.patiently(open).await?)
+                closed.insert(self.pod.cluster.patiently(OUTAGE_PATIENCE, open).await?)
             }
         };
         let second = Duration::from_secs(1);

@@ -121,14 +121,13 @@ impl Sandbox for InPod {
         let (mut prologue, snapshots) = (self.prologue.take().expect("it is used once"), snapshots.to_vec());
         async move {
             let (mut packed, packing) = packing::stream(move |to| pack(&snapshots, to));
-            let (mut meter, mut piece, mut sent) = (Meter::new("sending files to the pod"), vec![0; 64 << 10], 0);
+            let (mut meter, mut piece) = (Meter::of_bytes("sending files to the pod", None), vec![0; 64 << 10]);
             // If the pod has gone, the handshake finds out why.
             while let length @ 1.. = packed.read(&mut piece).await? {
                 if prologue.write_all(&piece[..length]).await.is_err() {
                     return Ok(());
                 }
-                sent += length as u64;
-                meter.show(sent, None);
+                meter.add(length as u64);
             }
             packing.await.on("read", "a snapshot")
         }

@@ -13,19 +13,22 @@ use crate::lock;
 static SEATS: Mutex<(usize, Option<Instant>)> = Mutex::new((0, None));
 pub static VACATED: Notify = Notify::const_new();
 
-pub struct Seat(());
+pub struct Seat {
+    /// A parent's is not, since it is given up only after its children have had theirs.
+    is_worth_waiting_for: bool,
+}
 
 impl Seat {
-    pub fn new() -> Self {
-        lock(&SEATS).0 += 1;
-        Self(())
+    pub fn new(is_worth_waiting_for: bool) -> Self {
+        lock(&SEATS).0 += usize::from(is_worth_waiting_for);
+        Self { is_worth_waiting_for }
     }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
         let mut seats = lock(&SEATS);
-        *seats = (seats.0 - 1, Some(Instant::now()));
+        *seats = (seats.0 - usize::from(self.is_worth_waiting_for), Some(Instant::now()));
         VACATED.notify_one();
     }
 }

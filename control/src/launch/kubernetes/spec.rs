@@ -6,6 +6,7 @@ use openchia_protocol::{
     evidence::Source::{Inspected, Reported},
     layout,
     limits::{Ceiling, Limits},
+    units::Size,
     wire::Confinement,
 };
 use serde_json::{Value, json};
@@ -30,13 +31,15 @@ pub struct Shape {
     /// As Kubernetes names it.
     pub architecture: &'static str,
     pub limits: Limits,
+    /// What the scheduler sets aside.
+    pub usual_memory: Size,
     pub deadline: Duration,
     /// Folders that the courier fills.
     pub places: BTreeSet<String>,
 }
 
 impl Shape {
-    pub fn pod(&self, name: &str, labels: Value, image: &Image) -> Value {
+    pub fn pod(&self, name: &str, home: &str, sandbox: &str, image: &Image) -> Value {
         let Self { settings, limits, .. } = self;
         let mut volumes = vec![json!({"name": STUB_NAME, "configMap": {"name": name, "defaultMode": 0o555}})];
         let stub = json!({"name": STUB_NAME, "mountPath": STUB.rsplit_once('/').map(|it| it.0), "readOnly": true});
@@ -65,7 +68,7 @@ impl Shape {
         };
         let (memory, cpus) = (limits.memory.0.to_string(), limits.cpus.get());
         let share = format!("{}m", u64::from(cpus) * u64::from(settings.cpu_request_percent()) * 10);
-        let ceilings = json!({"requests": {"memory": memory, "cpu": share}, "limits": {"memory": memory, "cpu": cpus.to_string()}});
+        let ceilings = json!({"requests": {"memory": self.usual_memory.min(limits.memory).0.to_string(), "cpu": share}, "limits": {"memory": memory, "cpu": cpus.to_string()}});
         let little = json!({"requests": {"memory": "16Mi", "cpu": "5m"}, "limits": {"memory": "256Mi", "cpu": "1"}});
         // A runtime's default profile forbids the namespaces with which the worker leaves the network.
         let profile =
@@ -76,9 +79,15 @@ impl Shape {
             [(ARCHITECTURE_LABEL, self.architecture), ("kubernetes.io/os", "linux")]
                 .map(|(key, value)| (key.into(), value.into())),
         );
+        // A mesh has no traffic to carry here, and a sandbox that waits for its model is not idle.
+        let labels = json!({
+            "app.kubernetes.io/name": "openchia", "openchia.home": home, "openchia.sandbox": sandbox,
+            "sidecar.istio.io/inject": "false",
+        });
+        let annotations = json!({"linkerd.io/inject": "disabled", "karpenter.sh/do-not-disrupt": "true"});
         let secrets: Vec<_> = settings.image_pull_secrets.iter().map(|name| json!({"name": name})).collect();
         json!({
-            "metadata": {"name": name, "labels": labels},
+            "metadata": {"name": name, "labels": labels, "annotations": annotations},
             "spec": {
                 "containers": [
                     container(SANDBOX, "pod", for_sandbox, json!(profile), ceilings),

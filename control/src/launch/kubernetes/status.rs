@@ -9,6 +9,17 @@ use super::{
 };
 use crate::launch::Death;
 
+const PASSING_TROUBLES: [&str; 8] = [
+    "QPS exceeded",
+    "Too Many Requests",
+    "toomanyrequests",
+    "Service Unavailable",
+    "Bad Gateway",
+    "TLS handshake timeout",
+    "connection reset",
+    "unexpected EOF",
+];
+
 pub enum Phase {
     Running,
     /// It is on its way, with nothing to report.
@@ -49,15 +60,14 @@ pub fn phase(pod: Option<&Value>) -> Phase {
         return Phase::Broken(format!("{} (exit code {})", explained(ended), ended["exitCode"]));
     }
     for waiting in states.map(|state| &state["waiting"]) {
-        let is_throttled =
-            ["QPS exceeded", "429", "toomanyrequests"].iter().any(|it| text(&waiting["message"]).contains(it));
+        let may_pass = PASSING_TROUBLES.iter().any(|it| text(&waiting["message"]).contains(it));
         match text(&waiting["reason"]) {
             "" | "ContainerCreating" | "PodInitializing" => {}
             // The failure behind a back-off was seen first, and was not final.
-            "ImagePullBackOff" if is_throttled || !text(&waiting["message"]).contains("ErrImagePull") => {
+            "ImagePullBackOff" if may_pass || !text(&waiting["message"]).contains("ErrImagePull") => {
                 return Phase::Pulling(explained(waiting));
             }
-            "ErrImagePull" if is_throttled => return Phase::Pulling(explained(waiting)),
+            "ErrImagePull" if may_pass => return Phase::Pulling(explained(waiting)),
             reason if reason.contains("Image") => return Phase::NoImage(explained(waiting)),
             _ => return Phase::Broken(explained(waiting)),
         }

@@ -21,14 +21,14 @@ use crate::{
     Error, Result,
     config::Config,
     home::Home,
-    launch::{Death, Inspection, Order, Sandbox, Started, facts::status_field, worker::Worker},
-    run::on_own_thread,
+    launch::{Death, Inspection, Order, Sandbox, Started, TRANSFER_ALLOWANCE, facts::status_field, worker::Worker},
+    threads::on_own_thread,
 };
 
 const SYSTEMD: &str = "org.freedesktop.systemd1";
 const PATIENCE: Duration = Duration::from_secs(10);
-/// The manager's own timer is a backstop for a host that hangs.
-const RUNTIME_SLACK: Duration = Duration::from_secs(60);
+/// The unit's own timer runs from its start, so one that has waited longer is not used.
+const HEAD_START_KEEPS: Duration = Duration::from_secs(30);
 
 struct Unit {
     bus: Connection,
@@ -88,13 +88,13 @@ pub struct Ordered {
 
 impl Ordered {
     /// Talks to the manager on a thread of its own, so that the caller can go on admitting the package.
-    pub fn place(home: &Home, config: &Config, name: &str, limits: Limits, lifetime: Duration) -> Result<Self> {
+    pub fn place(home: &Home, config: &Config, name: &str, limits: Limits, time: Duration) -> Result<Self> {
         let (worker, (link, last_words, ends)) = (Worker::for_this_machine(home, config)?, super::pipes()?);
         let ((tell, answer), (keep, is_kept)) = (oneshot::channel(), oneshot::channel());
         let (own, program) = (name.to_owned(), worker.file.display().to_string());
         drop(on_own_thread(async move || {
             let asked = async {
-                let unit = start_unit(&own, &program, ends, limits, lifetime).await?;
+                let unit = start_unit(&own, &program, ends, limits, time).await?;
                 // Asked now, when it costs nothing. It is zero if the manager has not got that far.
                 let keeper = unit.property("MainPID").await.ok().filter(|pid| *pid != 0);
                 Ok((unit, keeper))
@@ -104,7 +104,7 @@ impl Ordered {
         }));
         Ok(Self {
             name: name.into(),
-            terms: (limits, lifetime),
+            terms: (limits, time),
             placed: Instant::now(),
             worker,
             link,
@@ -116,16 +116,13 @@ impl Ordered {
 }
 
 pub async fn start(order: &Order<'_>) -> Result<Started> {
-    let is_fit = |ordered: &Ordered| {
-        ordered.terms == (order.limits, order.lifetime) && ordered.placed.elapsed() < RUNTIME_SLACK / 2
-    };
+    let is_fit =
+        |ordered: &Ordered| ordered.terms == (order.limits, order.time) && ordered.placed.elapsed() < HEAD_START_KEEPS;
     let Ordered { worker, link, last_words, answer, keep, .. } = match order.supply.take_head_start() {
         Some(HeadStart::Systemd(ordered)) if is_fit(&ordered) => ordered,
         // It may have the same name, and takes a moment to go.
-        Some(_) => {
-            Ordered::place(order.home, order.config, &format!("{}-0", order.name), order.limits, order.lifetime)?
-        }
-        None => Ordered::place(order.home, order.config, order.name, order.limits, order.lifetime)?,
+        Some(_) => Ordered::place(order.home, order.config, &format!("{}-0", order.name), order.limits, order.time)?,
+        None => Ordered::place(order.home, order.config, order.name, order.limits, order.time)?,
     };
     let (unit, keeper) = answer.await.map_err(|_| Error::machine("no thread could be started to ask systemd"))??;
     super::started(
@@ -141,7 +138,7 @@ async fn start_unit(
     program: &str,
     WorkerEnds(input, output, errors): WorkerEnds,
     limits: Limits,
-    lifetime: Duration,
+    time: Duration,
 ) -> Result<Unit> {
     let address = bus_address()?;
     let connecting = zbus::connection::Builder::address(address.as_str()).method_timeout(PATIENCE).build();
@@ -164,7 +161,7 @@ async fn start_unit(
         ("CPUQuotaPerSecUSec", (u64::from(limits.cpus.get()) * 1_000_000).into()),
         // The keeper and the worker count too.
         ("TasksMax", (u64::from(limits.processes.get()) + 2).into()),
-        ("RuntimeMaxUSec", ((lifetime + RUNTIME_SLACK).as_micros() as u64).into()),
+        ("RuntimeMaxUSec", ((time + TRANSFER_ALLOWANCE).as_micros() as u64).into()),
         ("TimeoutStopUSec", 5_000_000_u64.into()),
         // The worker sees the kill in the cgroup's counters, and ends the run with its logs whole.
         ("OOMPolicy", "continue".into()),

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::{Reviewed, readable, transcript};
 use crate::{store::blobs::Blobs, terminal::escape_lines};
 
+const HEAD: &str = include_str!("head.html");
 const PAGE: &str = include_str!("page.html");
 const LISTING: &str = include_str!("listing.html");
 const STYLE: &str = include_str!("style.css");
@@ -114,10 +115,15 @@ pub fn page(run: &Reviewed, facts: &[Vec<String>], with_content: bool) -> String
     };
     let exchanges: Vec<Value> = run.outward().map(row).collect();
 
-    let mut room = BUDGET_BYTES;
+    let (mut room, rest) = (Some(BUDGET_BYTES), "`openchia evidence --transcript` has the rest");
     let turns = transcript::turns(run.outward().filter(|_| with_content), blobs).map_while(|turn| {
-        let text = escape_lines(&turn.text.chars().take(EXCERPT_BYTES as usize).collect::<String>());
-        room = room.checked_sub(text.len() + 32)?;
+        let kept = turn.text.floor_char_boundary(EXCERPT_BYTES as usize);
+        room = room?.checked_sub(kept + 32);
+        let text = match room {
+            None => format!("… {rest}"),
+            Some(_) if kept < turn.text.len() => format!("{}\n… {rest}", escape_lines(&turn.text[..kept])),
+            Some(_) => escape_lines(&turn.text),
+        };
         Some(json!([turn.exchange, escape_lines(&turn.role), text]))
     });
     let ending = run.summary.ended.as_ref().map(|(_, ending)| ending);
@@ -127,6 +133,7 @@ pub fn page(run: &Reviewed, facts: &[Vec<String>], with_content: bool) -> String
         "status": ending.map_or("running", |ending| ending.status.as_str()),
         "replay": started.replay_of(),
         "verified": run.verdict.is_ok(),
+        "unsealed": run.is_unsealed(),
         "duration": run.summary.duration().map(|took| took.as_secs_f64() * 1000.0),
         "facts": facts,
         "denials": run.summary.denials.iter().map(|denials| json!([denials.count, escape_lines(&denials.request), escape_lines(&denials.reason)])).collect::<Vec<_>>(),
@@ -137,22 +144,19 @@ pub fn page(run: &Reviewed, facts: &[Vec<String>], with_content: bool) -> String
         "texts": texts.texts,
     });
 
-    let policy = policy(SCRIPT);
     // The data goes in last, so that nothing in it is taken for a slot. Without `<` it cannot end its element.
-    PAGE.replace("{{policy}}", &policy).replace("{{style}}", STYLE).replace("{{script}}", SCRIPT).replacen(
-        "{{data}}",
-        &data.to_string().replace('<', "\\u003c"),
-        1,
-    )
+    let body = PAGE.replace("{{script}}", SCRIPT).replacen("{{data}}", &data.to_string().replace('<', "\\u003c"), 1);
+    head("openchia run", SCRIPT) + &body
 }
 
-fn policy(script: &str) -> String {
+fn head(title: &str, script: &str) -> String {
     let source = |text: &str| format!("'sha256-{}'", BASE64_STANDARD.encode(Digest::of(text).0));
-    format!(
+    let policy = format!(
         "default-src 'none'; style-src {}; script-src {}; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
         source(STYLE),
         source(script)
-    )
+    );
+    HEAD.replace("{{title}}", title).replace("{{policy}}", &policy).replace("{{style}}", STYLE)
 }
 
 /// A page with a row for each run. A row's first cell is the run's id, and links to its report.
@@ -163,5 +167,5 @@ pub fn listing(titles: &[&str], rows: &[Vec<String>]) -> String {
         format!("<tr><td><a href=\"/runs/{0}\">{0}</a>{rest}\n", text(&cells[0]))
     };
     let table = format!("<tr><th>{}\n{}", titles.join("<th>"), rows.iter().map(row).collect::<String>());
-    LISTING.replace("{{policy}}", &policy("")).replace("{{style}}", STYLE).replacen("{{rows}}", &table, 1)
+    head("openchia runs", "") + &LISTING.replacen("{{rows}}", &table, 1)
 }

@@ -161,7 +161,9 @@ function episodeRow(episode) {
 
 document.title = $("#title").textContent = `${data.name} · run ${data.run}`;
 $("#badges").append(
-  element("span", data.verified ? "good" : "bad", data.verified ? "evidence verified" : "DOES NOT VERIFY"),
+  data.unsealed
+    ? element("span", "warn", "not sealed yet")
+    : element("span", data.verified ? "good" : "bad", data.verified ? "evidence verified" : "DOES NOT VERIFY"),
   element("span", data.status === "succeeded" ? "good" : "warn", data.status),
   data.replay ? element("span", "warn", `a replay of ${data.replay}, not a live run`) : "",
 );

@@ -1,4 +1,4 @@
-//! Runs side by side in one process.
+//! Threads that each have a runtime of their own.
 
 use crate::{Error, Result};
 
@@ -21,4 +21,11 @@ pub fn on_own_thread<T: Send + 'static>(
         spawned?;
         outcome.await.unwrap_or_else(|_| Err(Error::machine("the run's thread died")))
     }
+}
+
+/// For connections that must outlive the run that asked for them.
+pub fn background() -> std::io::Result<tokio::runtime::Handle> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new().spawn(move || runtime.block_on(std::future::pending::<()>())).map(|_| handle)
 }
