@@ -63,7 +63,8 @@ pub async fn diagnose(home: &Home, choice: Choice) -> Diagnosis {
     };
     let mut checks = Vec::new();
     let mut auto = None;
-    for executor in choice::AUTO_ORDER {
+    let is_for_cluster = choice == Choice::Named(Executor::Kubernetes);
+    for executor in choice::AUTO_ORDER.into_iter().filter(|_| !is_for_cluster) {
         let trial = trial(home, &config, executor).await;
         auto = auto.or(trial.is_ok().then_some(executor));
         checks.push(check(
@@ -73,7 +74,7 @@ pub async fn diagnose(home: &Home, choice: Choice) -> Diagnosis {
     }
 
     let mut has_cluster = false;
-    if choice == Choice::Named(Executor::Kubernetes) || config.host.kubernetes != Kubernetes::default() {
+    if is_for_cluster || config.host.kubernetes != Kubernetes::default() {
         checks.push(check("kubernetes permissions", permissions(&config).await));
         let trial = trial(home, &config, Executor::Kubernetes).await;
         has_cluster = trial.is_ok();
@@ -106,8 +107,7 @@ pub async fn diagnose(home: &Home, choice: Choice) -> Diagnosis {
         ));
     }
     let store = store(home, &config).await;
-    let has_executor = has_cluster || (auto.is_some() && choice != Choice::Named(Executor::Kubernetes));
-    let can_run = has_executor && store.is_ok();
+    let can_run = (has_cluster || auto.is_some()) && store.is_ok();
     checks.push(check("store", store));
     Diagnosis { can_run, auto, checks }
 }

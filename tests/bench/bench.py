@@ -273,5 +273,5 @@ with tempfile.TemporaryDirectory(dir="/var/tmp", prefix="openchia-bench-") as na
             part.__name__: part
             for part in [*beside_peers, Bench.verify, Bench.store, *features.PARTS, pods.kubernetes, wide.wide]
         }
-        for part in sys.argv[1:] or parts:
+        for part in sys.argv[1:] or [name for name in parts if name != "kubernetes"]:
             parts[part](bench)

@@ -37,7 +37,9 @@ class Mcp:
         self.process.stdin.write(b'{"jsonrpc": "2.0", "method": "notifications/initialized"}\n')
 
     def ask(self, method, params):
-        self.process.stdin.write(json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode() + b"\n")
+        self.process.stdin.write(
+            json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode() + b"\n"
+        )
         self.process.stdin.flush()
         return json.loads(self.process.stdout.readline())["result"]
 
@@ -78,7 +80,9 @@ class Trial:
 
     def prepare(self, chia):
         self.bench.with_rules(chia)
-        manifest = json.loads((chia.folder / "package/openchia.yaml").read_text()) | {"checks": [{"name": "passes", "command": ["true"]}]}
+        manifest = json.loads((chia.folder / "package/openchia.yaml").read_text()) | {
+            "checks": [{"name": "passes", "command": ["true"]}]
+        }
         chia.write("package/openchia.yaml", json.dumps(manifest))
         for name, text in {"main.py": PROGRAM, **source_files(FILES * self.scale)}.items():
             chia.write(f"package/{name}", text)
@@ -86,7 +90,16 @@ class Trial:
 
     def packages(self):
         self.prepare(self.chia)
-        for line in ["build", "show", "check", "receipt", "sbom", "decline --reason no", "approve --yes", "show --diff"]:
+        for line in [
+            "build",
+            "show",
+            "check",
+            "receipt",
+            "sbom",
+            "decline --reason no",
+            "approve --yes",
+            "show --diff",
+        ]:
             self.command(line, "package")
         for line in ["pack package -o packed", "import packed", "pending", "init fresh", "revoke package"]:
             self.command(line)
@@ -104,7 +117,14 @@ class Trial:
         self.run = self.chia.json("runs")[0]["run"]
         for line in ["logs", "outputs", "outputs --out copied", "evidence", "evidence --exchanges", "evidence --json"]:
             self.command(line)
-        for line in ["evidence --exchange 1", "evidence --transcript", "report -o page.html", "verify", "wait", "stop last"]:
+        for line in [
+            "evidence --exchange 1",
+            "evidence --transcript",
+            "report -o page.html",
+            "verify",
+            "wait",
+            "stop last",
+        ]:
             self.command(line)
         for line in ["export -o thin.tar", "export --with-content -o whole.tar", "verify whole.tar", "replay"]:
             self.command(line)
@@ -120,7 +140,8 @@ class Trial:
 
     def workspace(self):
         Repository(self.chia, source_files(FILES * self.scale))
-        self.command("exec --workspace repo -- sh -c", "for f in */*0.py; do echo >>$f; done", label="exec --workspace")
+        self.chia.package(folder="editor", command=["sh", "-c", "for f in /workspace/*/*0.py; do echo >>$f; done"])
+        self.command("run editor --workspace repo")
         self.command("diff"), self.command("apply")
 
     def store(self):
@@ -174,7 +195,9 @@ class Trial:
 
 def wide(bench):
     usual, large = (Trial(bench, scale).all() for scale in [1, 10])
-    print(f"\nEverything, in ms: with {FILES:,} files, exchanges and outputs, {MEBIBYTES} MiB of stdout and of one output,")
+    print(
+        f"\nEverything, in ms: with {FILES:,} files, exchanges and outputs, {MEBIBYTES} MiB of stdout and of one output,"
+    )
     print(f"{STORED_RUNS} stored and {PARALLEL_RUNS} parallel runs; and with ten times each")
     for label, took in usual.items():
         growth = large[label] / took

@@ -11,6 +11,7 @@ import threading
 import time
 
 import pytest
+from support.chia import wait_for
 from support.server import Server
 
 PRELUDE = "from http_client import *\n"
@@ -469,3 +470,18 @@ def test_the_operators_proxy_is_used_and_an_ambient_one_is_not(chia, api):
         ("/v1/direct", None),
         ("/v1/proxied", None),
     ]
+
+
+def test_a_credential_command_that_hangs_does_not_hold_up_a_stopped_run(chia, api):
+    # The first call, before the launch, answers.
+    command = [
+        "sh",
+        "-c",
+        f"cd {chia.folder}; if [ -e asked ]; then touch hung; exec sleep 30; fi; touch asked; echo a-long-t0ken",
+    ]
+    source = "import time; time.sleep(1.5); fetch(API + '/v1/a')"
+    program(chia, api, source, egress=with_credential(api, kind="command", command=command, refresh="1s"))
+    process = chia.start("run", "package")
+    wait_for((chia.folder / "hung").exists, "the refresh")
+    process.terminate()
+    assert process.wait(15) == 130 and not api.seen

@@ -294,6 +294,7 @@ def test_verify_recomputes_every_decision(chia):
         lambda _, first: first("began")["method"]["continuation"].update(max_predicted_marginal_hypervolume=0.5),
         lambda _, first: first("returned")["handoff"]["states"].update(mood="wild"),
         lambda _, first: first("returned").update(end="yield_stop"),
+        lambda _, first: first("returned").update(distinct=[1000]),
     ]:
         reseal(chia, change)
         assert "is bad" in chia("verify", "forged.tar", code=1).err
@@ -363,7 +364,7 @@ def test_the_survey_example_stops_by_itself_and_replays(chia, survey, api, model
     assert len(json.loads((chia.folder / "out/papers.json").read_text())) == root["results"]["papers"]
     review = chia("evidence", "last").out
     assert (
-        f"topics: {root['units']} units, {root['results']['papers']} papers, " in review and "└─ citations-" in review
+        f"topics: {root['units']} units, {root['results']['papers']} papers, " in review and "├─ citations-" in review
     )
 
     asked = len(api.seen), len(model.seen)
@@ -405,3 +406,15 @@ def test_pauses_count_against_their_own_ceiling_and_not_the_runs_time(chia):
 
     chia.config(max_pause="1s")
     assert "waited 1s in all" in chia("run", "package", "--step", code=137).err
+
+
+def test_a_childs_stdout_is_not_the_runs_and_siblings_are_drawn_as_such(chia):
+    tree(
+        chia,
+        root=("print('root'); openchia.call('a'); openchia.call('b')", {}),
+        **dict.fromkeys("ab", ("print('child')", {"parent": "root"})),
+    )
+    chia("run", "package")
+    for name, code in [("root", 0), ("child", 1)]:
+        chia("verify", "--output", chia.write("said", f"{name}\n"), code=code)
+    assert "├─ a" in (shown := chia("evidence").out) and "└─ b" in shown

@@ -258,11 +258,12 @@ def test_a_pod_that_is_never_scheduled(in_own_namespace):
     said = refusal(chia)
     assert "did not start within 2s" in said and "didn't match Pod's node affinity/selector" in said
     chia.config(kubernetes={"node_selector": {"pool": "absent"}})
-    process = chia.start("exec", "--", "true")
-    assert b"waiting: Unschedulable" in process.stderr.readline()
-    process.send_signal(signal.SIGINT)
-    chia.finish(process, 130)
-    assert_nothing_is_left(chia)
+    for cancel in [lambda process: process.send_signal(signal.SIGINT), lambda _: chia("stop", "last")]:
+        process = chia.start("exec", "--", "true")
+        assert b"waiting: Unschedulable" in process.stderr.readline()
+        cancel(process)
+        chia.finish(process, 130)
+        assert_nothing_is_left(chia)
 
 
 def test_a_full_quota_is_waited_for_with_its_reason(in_own_namespace):
@@ -296,6 +297,12 @@ def test_a_throttled_call_backs_off(pods):
     result = pods.sh("echo ran")
     assert result.out == "ran\n" and "throttles its API: slow down" in result.err
     assert len(times) == 3 and times[2] - times[0] >= 2
+
+
+def test_an_api_that_stumbles_is_tried_again(pods):
+    faults = [503, 500]
+    through(pods, lambda line, body: faults.pop() if line.startswith("POST") and faults else body)
+    assert pods.sh("echo ran").out == "ran\n" and not faults
 
 
 def test_an_evicted_pod_and_a_lost_connection_interrupt(pods):

@@ -36,7 +36,13 @@ def test_the_unit_has_its_ceilings_and_is_collected(make_chia):
         chia, "--limit=memory=256MiB", "--limit=processes=50", "--limit=cpus=1", "--limit=time=2m"
     )
     unit = evidence["protections"]["systemd_unit"]["value"]
-    expected = ["MemoryMax=268435456", "MemorySwapMax=0", "TasksMax=52", "CPUQuotaPerSecUSec=1s", "RuntimeMaxUSec=1h 2min"]
+    expected = [
+        "MemoryMax=268435456",
+        "MemorySwapMax=0",
+        "TasksMax=52",
+        "CPUQuotaPerSecUSec=1s",
+        "RuntimeMaxUSec=1h 2min",
+    ]
     assert set(expected) <= set(systemctl(chia, "show", unit).splitlines())
     assert {
         evidence["protections"][f"systemd_{name}"]["value"]
@@ -335,3 +341,8 @@ def test_completions_and_the_manual(chia):
     assert "approve" in chia("man").out and all(
         "approve" in chia("completions", shell).out for shell in ["bash", "zsh", "fish"]
     )
+
+
+def test_doctor_signs_nothing_while_the_config_is_broken(chia):
+    chia.write("home/config.yaml", "openchia: {signing_key: org, limts: {}}")
+    assert "limts" in chia("doctor", code=1).out and not list(chia.home.rglob("*.pem"))

@@ -97,7 +97,7 @@ REFUSED = [
     ("remote_urls", {"messages": user({"type": "image_url", "image_url": REMOTE})}),
     ("remote_urls", {"messages": user({"type": "file", "file": {"file_data": REMOTE}})}),
     ("file_id", {"messages": user({"type": "file", "file": {"file_id": "file-1"}})}),
-    ("web_search", {"tools": [{"type": "function", "Type": "web_search"}]}),
+    ("Type", {"tools": [{"type": "function", "Type": "web_search"}]}),
     ("web_search", {"path": "responses", "tools": [{"type": "web_search"}]}),
     (
         "mcp",
@@ -108,6 +108,7 @@ REFUSED = [
     ),
     ("code_interpreter", {"path": "responses", "tools": [{"type": "code_interpreter"}]}),
     ("hosted_shell", {"path": "responses", "tools": [{"type": "shell", "environment": {"type": "container_auto"}}]}),
+    ("Type", {"path": "responses", "tools": [{"Type": "shell"}]}),
     ("previous_response_id", {"path": "responses", "previous_response_id": "resp_1"}),
     ("conversation", {"path": "responses", "conversation": "conv_1"}),
     ("item_reference", {"path": "responses", "input": [{"id": "msg_1"}]}),
@@ -311,6 +312,25 @@ def test_fallbacks_are_tried_in_order_and_recorded(chia, model, fault):
     tried = [[attempt["route"] for attempt in exchange["attempts"]] for exchange in chia.evidence()["exchanges"]]
     assert tried == [["writer", "spare"], ["spare"] if fault == 429 else ["writer", "spare"]]
     assert chia.evidence()["spend"]["writer"]["tokens"] == 240 and model.seen[0].json["model"] == "spare-model"
+
+
+def test_an_unusable_fallback_is_passed_over_and_leaves_the_failure_worth_retrying(chia, model):
+    with Server(answer=lambda exchange: exchange.reply({}, 503)) as first:
+        for fallbacks, status in [(["strict"], 502), (["strict", "spare"], 200)]:
+            routes = {
+                "writer": route(first, fallbacks=fallbacks, admit=["store_it"]),
+                "spare": route(model, admit=["store_it"]),
+            }
+            configure(chia, first, model, routes=routes | {"strict": route(model)})
+            assert calls(chia, {"store_it": True})[0][0] == status
+    assert chia.evidence()["hosts"][first.host]["failed"] == 1
+
+
+def test_a_request_of_countless_objects_is_refused(chia, model):
+    configure(chia, model)
+    source = "body = '{\"model\": \"writer\", \"x\": [' + ','.join(['{\"\":' * 100 + '1' + '}' * 100] * 11_000) + ']}'"
+    out = run(chia, f"{source}\nprint(fetch('http://127.0.0.1/v1/responses', 'POST', body), call()[0])").out
+    assert "more than 1000000 values" in out and out.endswith(" 200\n")
 
 
 FAULTS = {

@@ -317,3 +317,12 @@ def test_the_tour(chia):
         and "/admin -> 403" in tour.stdout
         and "verified" in tour.stdout
     )
+
+
+def test_exec_does_not_borrow_the_manifest_or_the_approval_of_a_folder_that_it_is_given(chia):
+    chia.package("print('approved')", limits={"memory": "3GiB"})
+    inside = {"cwd": chia.folder / "package"}
+    refused = chia("exec", "--file", ".", "--limit", "memory=64GiB", "--", "true", code=125, **inside)
+    assert "needs approval" in refused.err
+    result = chia("exec", "--file", ".", "--", "python3", "main.py", **inside)
+    assert result.out == "approved\n" and "left out openchia.yaml" in result.err

@@ -103,8 +103,8 @@ def test_a_clean_exit_without_the_end_frame_is_no_success(chia):
 
 
 def test_a_worker_that_only_claims_to_be_confined_fails_inspection(chia):
-    ready = message(CONTROL, 2, 9, text("7.0"), text("x86_64"), text("NoNewPrivs:\t1\nSeccomp:\t2"), 0, 0)
-    scripted(chia, 0, message(CONTROL, 0, 2) + ready)
+    ready = message(CONTROL, 2, 9, text("7.0"), text("x86_64"), text("NoNewPrivs:\t1\nSeccomp:\t2"), 0, 0, 0)
+    scripted(chia, 0, message(CONTROL, 0, 3) + ready)
     chia.write(
         "script.json",
         (chia.folder / "script.json").read_text().replace('"worker": "', '"worker": "/bin/true", "was": "'),

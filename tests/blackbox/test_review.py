@@ -241,3 +241,24 @@ def test_the_report_is_usable_with_100000_exchanges(chia, api, model, browser):
     assert page.inner_text("#matches") == "20,000 of 100,000 exchanges" and page.locator("*").count() < 5000
     page.click("#exchanges button")
     assert page.locator("#exchanges details").count() == 400
+
+
+def test_an_output_that_was_cut_off_leaves_no_file(chia):
+    chia.sh("head -c 2000000 /dev/zero >/out/big", "--limit", "output=1MB", code=137)
+    assert not list(chia.run_folder().glob("partial-*"))
+
+
+def test_a_bundle_exported_again_keeps_its_snapshots(chia, make_chia):
+    chia.package("print('hello')")
+    chia("run", "package"), chia("export", "--with-content", "-o", "first.tar")
+    other = make_chia()
+    other(
+        "export",
+        chia.folder / "first.tar",
+        "--key",
+        other.write("key.pem", chia("key").out),
+        "--with-content",
+        "-o",
+        "second.tar",
+    )
+    assert (other.folder / "second.tar").read_bytes() == (chia.folder / "first.tar").read_bytes()

@@ -282,3 +282,15 @@ def test_warm_containers_are_used_once_for_their_own_kind_and_never_left(engine,
     getattr(served.process, how)()
     engine.finish(served.process, None)
     wait_for(lambda: engine("runs") and not containers(), "the containers to go")
+
+
+def test_a_log_that_ends_within_a_character_is_read_whole(chia):
+    served = Served(chia)
+    state = served.exec(command=["printf", "abc\\342"])
+    rest = served("GET", f"/v1/runs/{state['run']}/logs?offset={state['stdout']['next_offset']}")
+    assert (state["stdout"]["text"], state["stdout"]["more"], rest["base64"], rest["more"]) == (
+        "abc",
+        True,
+        "4g==",
+        False,
+    )

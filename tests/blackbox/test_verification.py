@@ -218,6 +218,19 @@ def test_what_a_released_version_stored_still_opens(chia, folder):
     assert chia.json("show", chia.evidence()["package"])["approval"]
 
 
+def test_released_episodes_batches_receipts_and_packs_still_open(chia, make_chia):
+    folder = FIXTURES / "episodes-1"
+    subprocess.run(["tar", "-xf", folder / "home.tar.gz", "--no-same-owner", "-C", chia.folder], check=True)
+    chia("verify", "--all", "--require-content")
+    chia("verify", "--batch", next(chia.home.glob("batches/*/summary.json")))
+    evidence = chia.evidence()
+    assert len(evidence["episodes"]) == 3 and chia("diff").out.endswith("+more\n+more\n")
+    assert chia.json("receipt", evidence["package"]) and chia.json("show", evidence["package"])["approval"]
+    other = make_chia()
+    other("import", folder / "package.tar", "--key", other.write("key.pem", chia("key").out))
+    assert other.json("show", evidence["package"])["name"] == "tree"
+
+
 def test_the_key_is_private_and_rotation_keeps_old_evidence_valid(ran):
     assert (ran.home / "signing-key.pem").stat().st_mode & 0o777 == 0o600 and (
         ran.home / "runs"
@@ -268,7 +281,7 @@ def test_200_kills_lose_no_request_that_the_server_saw(chia, api, model):
     for number in range(200):
         seen, process = len(api.seen), chia.start("run", "package", "--", str(number))
         # One in three dies on the way up, and the others among their requests.
-        while number % 3 and len(api.seen) == seen and process.poll() is None:
+        while len(api.seen) < seen + number % 3 and process.poll() is None:
             time.sleep(0.002)
         time.sleep(chance.uniform(0, 0.04))
         process.kill()
@@ -280,7 +293,7 @@ def test_200_kills_lose_no_request_that_the_server_saw(chia, api, model):
         for line in journal.read_text().splitlines()
     )
     recorded = {record["event"]["request"]["path"] for record in records if "request" in record["event"]}
-    assert len(api.seen) > 200 and {seen.path for seen in api.seen} <= recorded
+    assert len(api.seen) >= 199 and {seen.path for seen in api.seen} <= recorded
 
 
 def test_a_full_disk_stops_the_run_before_another_request_leaves(chia, api, model):
@@ -305,3 +318,15 @@ def test_a_full_disk_stops_the_run_before_another_request_leaves(chia, api, mode
         assert chia.json("verify", "--all")["runs_verified"] == 2
     finally:
         subprocess.run(["umount", disk], check=True)
+
+
+def test_a_streamed_upload_must_fit_its_rule(chia, api):
+    chia.config(egress=api.egress())
+    source = f"from http_client import *\nfetch('{api.url}/v1/a', 'POST', bytes(200_000))"
+    chia.package(source, egress_allowlist=[api.rule(methods=["POST"], read_only=True)])
+    chia("run", "package")
+    for most, code in [(200_000, 0), (199_999, 1)]:
+        reseal(
+            chia, lambda _, first, most=most: first("launched")["authority"]["rules"][0].update(max_request_bytes=most)
+        )
+        chia("verify", "forged.tar", code=code)

@@ -259,3 +259,11 @@ def test_an_episode_that_reads_cannot_write_and_a_copys_changes_are_dropped(each
     logs = [each("logs", "last", "--episode", it["sandbox"]).out.split() for it in each.evidence()["episodes"][1:]]
     assert logs == [["writer", "0"], ["copier", "writer", "1"], ["refused", "writer", "1"]]
     assert each("diff", "last").out.count("diff --git") == 1
+
+
+def test_an_edit_through_a_mapping_comes_back(chia):
+    Repository(chia, {"data": "aaaa", "later": "unchanged"})
+    source = "import mmap, time; time.sleep(0.1); file = open('/workspace/data', 'r+b'); held = mmap.mmap(file.fileno(), 0); held[0] += 1"
+    chia.package(source)
+    chia("run", "package", "--workspace", "repo")
+    assert "+baaa" in (patch := chia("diff").out) and "later" not in patch

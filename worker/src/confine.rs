@@ -90,8 +90,9 @@ fn drop_capabilities(own_user_namespace: bool) -> Result<(), caps::errors::CapsE
 
 fn ruleset(plan: &Plan) -> Result<RulesetCreated, Box<dyn std::error::Error>> {
     let hidden = |path: &PathBuf| policy::words(view::POLICY, "hide").any(|hidden| path == Path::new(hidden));
-    let mut readable = fs::read_dir("/")?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
-    readable.retain(|path| !hidden(path) && !path.is_symlink());
+    let tops = fs::read_dir("/")?.collect::<std::io::Result<Vec<_>>>()?.into_iter();
+    let tops = tops.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink()));
+    let mut readable: Vec<_> = tops.map(|entry| entry.path()).filter(|path| !hidden(path)).collect();
     readable.push(layout::PYTHON_MODULES.into());
     readable.extend(
         plan.host_paths.iter().map(PathBuf::from).filter(|path| path.ancestors().any(|above| hidden(&above.into()))),

@@ -73,11 +73,13 @@ pub fn prepare(
     drop(preference);
 
     let system = uname().step("name the kernel")?;
+    // A host on this kernel reads it for itself.
+    let status = if own_view { Ok(String::new()) } else { fs::read_to_string(format!("/proc/{}/status", held.pid)) };
     let confinement = Confinement {
         landlock_abi: confined.landlock_abi,
         kernel: system.release().to_string_lossy().into(),
         architecture: system.machine().to_string_lossy().into(),
-        status: fs::read_to_string(format!("/proc/{}/status", held.pid)).step("read the program's status")?,
+        status: status.step("read the program's status")?,
         cgroup_memory: cgroup.memory_max,
         cgroup_processes: cgroup.tasks_max,
         interfaces,

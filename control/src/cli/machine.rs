@@ -22,7 +22,7 @@ use super::{
 
 #[derive(Args)]
 pub struct Doctor {
-    /// With kubernetes, also try a pod in the cluster
+    /// With kubernetes, try a pod in the cluster instead of this machine
     #[arg(long, env = EXECUTOR_VARIABLE, default_value = "auto")]
     executor: Choice,
 }
@@ -88,9 +88,6 @@ impl Doctor {
             match diagnosis.auto.filter(|_| diagnosis.can_run) {
                 Some(executor) => print::line(format_args!("Runs work here: `auto` takes {executor}. {problems}."))?,
                 None if diagnosis.can_run => print::line(format_args!("Runs work in the cluster. {problems}."))?,
-                None if diagnosis.auto.is_some() && self.executor != Choice::Auto => {
-                    print::line(format_args!("Nothing can run with this executor yet. {problems}."))?
-                }
                 None => print::line(format_args!("Nothing can run here yet. {problems}."))?,
             };
         }

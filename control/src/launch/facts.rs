@@ -114,7 +114,7 @@ impl Inspection {
             return Err(Error::machine(
                 "no cgroup holds the memory and process ceilings, and openchia.require_cgroups is set",
             )
-            .next("use systemd with the memory and pids controllers delegated, or a container engine that has them"));
+            .next("use systemd with the memory and pids controllers delegated, or a container engine that has them; a pod has no limit of processes"));
         }
         Ok(())
     }

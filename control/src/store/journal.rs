@@ -19,6 +19,8 @@ use super::{
 };
 use crate::{OnFile, Result, home::open_log, lock};
 
+const STAGED_SEAL: &str = "partial-seal";
+
 pub struct Journal {
     pub run: StoredRun,
     pub blobs: Arc<BlobWriter>,
@@ -85,7 +87,10 @@ impl Journal {
 
     /// Puts the run's folder, its files' names and what they hold so far on disk. Call it once, early.
     pub fn establish(&self) -> io::Result<()> {
-        let files = self.blobs.take_unsynced().chain([self.file.try_clone()]);
+        // The seal's file gets its name and its block now, so that less is left for the end.
+        let staged =
+            File::create(self.run.folder.join(STAGED_SEAL)).and_then(|mut file| file.write_all(b"{").map(|()| file));
+        let files = self.blobs.take_unsynced().chain([self.file.try_clone(), staged]);
         files.chain(self.run.folder.ancestors().take(2).map(File::open)).try_for_each(|file| file?.sync_data())?;
         self.synced.try_lock().map(|mut synced| *synced = lock(&self.state).bytes).map_err(io::Error::other)
     }
@@ -125,8 +130,8 @@ impl Journal {
         };
         let (envelope, path) = (seal::sign(&claim, &ledger.key), self.run.seal_file());
         // Renamed into place, since its presence is what tells readers that the run is over.
-        let staged = self.run.folder.join("partial-seal");
-        let mut seal = File::create(&staged).on("write", &path)?;
+        let staged = self.run.folder.join(STAGED_SEAL);
+        let mut seal = File::options().write(true).create(true).truncate(false).open(&staged).on("write", &path)?;
         seal.write_all(&envelope).and_then(|()| fs::rename(&staged, &path)).on("write", &path)?;
         let ledger = ledger.append(Fact::Sealed { run: claim.run, seal: Digest::of(&envelope) })?;
 

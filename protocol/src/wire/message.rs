@@ -118,7 +118,7 @@ pub struct Confinement {
     pub landlock_abi: u32,
     pub kernel: String,
     pub architecture: String,
-    /// The process's `/proc/PID/status`.
+    /// The process's `/proc/PID/status`, in a container or a pod.
     pub status: String,
     /// Whether the worker can see a cgroup that holds this ceiling, and at what value.
     pub cgroup_memory: Option<u64>,

@@ -82,7 +82,8 @@ def launcher(name, folder=None):
     return Launcher(name, "container", env={"DOCKER_HOST": address, "OPENCHIA_CONTAINER_IMAGE": IMAGE})
 
 
-EVERY_LAUNCHER = "native,native-user,systemd,docker,podman,kubernetes,kubernetes-restricted"
-LAUNCHERS = os.environ.get("LAB_LAUNCHERS", EVERY_LAUNCHER).split(",")
+# A pod takes a second of CPU time, so the table runs in a baseline namespace, `kubernetes`, only when that is named.
+USUAL_LAUNCHERS = "native,native-user,systemd,docker,podman,kubernetes-restricted"
+LAUNCHERS = os.environ.get("LAB_LAUNCHERS", USUAL_LAUNCHERS).split(",")
 # Emulated machines are slow, and every wait is scaled by this.
 SLOWNESS = float(os.environ.get("LAB_SLOWNESS", "1"))

@@ -11,10 +11,11 @@ use openchia_protocol::{
 
 use crate::{Error, Result, config::FLOOR, launch::Inspection};
 
-/// One read is enough for most, and their size of zero would otherwise mean several small ones.
+/// One read is enough for most. `take` keeps it from asking for their size, which is zero.
 pub fn read(pid: u32, name: &str) -> Result<String> {
     let mut bytes = Vec::with_capacity(8 << 10);
-    let read = fs::File::open(format!("/proc/{pid}/{name}")).and_then(|mut file| file.read_to_end(&mut bytes));
+    let read =
+        fs::File::open(format!("/proc/{pid}/{name}")).and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));
     read.map_err(|error| Error::machine(format_args!("cannot inspect the sandbox's {name}: {error}")))?;
     Ok(String::from_utf8_lossy(&bytes).into())
 }
