@@ -176,9 +176,11 @@ class Trial:
         episode = {"local_id": "root", "goal": "Go on.", "command": ["python3", "-c", source], "columns": ["ids"]}
         self.chia.write("rounds/openchia.yaml", json.dumps({"name": "rounds", "episodes": [episode]}))
         self.chia("approve", "rounds", "--yes")
-        paused = lambda: call("start_run", package=call("build_package", path="rounds")["package"], step=True, wait=60)[
-            "run"
-        ]  # noqa: E731
+        rounds = call("build_package", path="rounds")["package"]
+
+        def paused():
+            return call("start_run", package=rounds, step=True, wait=60)["run"]
+
         operation("advance_run", run=paused())
         self.command("next", paused())
         if isinstance(call, Api):
