@@ -287,8 +287,8 @@ def test_init_config_names_variables_and_never_copies_them(chia):
     assert "ANTHROPIC_API_KEY is set" in screen and "5ecret" not in screen + text and "kept: true" in text
     assert [route["route"] for route in chia.json("models")] == ["claude", "ollama", "writer"]
     assert "already has" in chia("init", "--config", code=1).err
+    (chia.home / "config.yaml").unlink()
     for names in [[], ["--provider", "openai,anthropic,openrouter,llama-cpp,lm-studio,vllm"]]:
-        (chia.home / "config.yaml").unlink()
         del_key = {"ANTHROPIC_API_KEY": ""}
         assert len(json.loads(chia("init", "--config", "--json", *names, env=del_key).out)["routes"]) == (
             8 if names else 0

@@ -148,7 +148,7 @@ impl Models {
         }
         match (shell.json, rows.is_empty()) {
             (true, _) => print::json(&rows),
-            (false, true) => print::line("There are no routes. `openchia init --config` writes some."),
+            (false, true) => print::line("There are no routes. `openchia init --config --provider NAME` writes some."),
             (false, false) => print::text(table.render()),
         }?;
         Ok(failed.into())

@@ -125,6 +125,8 @@ fn render(providers: &[&Provider]) -> String {
 pub fn write_config(home: &Home, named: &[String], as_json: bool) -> Exit {
     let path = &home.config_file;
     let existing = if_present(fs::read_to_string(path)).on("read", path)?.unwrap_or_default();
+    // One that was written with no routes, and never edited, holds nothing to lose.
+    let existing = existing.strip_suffix(&render(&[])).unwrap_or(&existing);
     if existing.lines().any(|line| line.trim_start_matches('\u{feff}').starts_with("openchia:")) {
         return Err(Error::input(format_args!("{} already has an `openchia` section", path.display()))
             .next("edit it, or move it away first"));
@@ -139,7 +141,7 @@ pub fn write_config(home: &Home, named: &[String], as_json: bool) -> Exit {
     let routes: Vec<_> = openchia::config::Config::parse(&text, path)?.broker.models.keys().cloned().collect();
     write_whole(&fs::canonicalize(path).unwrap_or(path.clone()), text.as_bytes(), 0o600)?;
     let next = if routes.is_empty() {
-        "no routes".into()
+        "no routes; for some, run it again with --provider NAME".into()
     } else {
         format!("the routes {}; check them with `openchia models --test`", print::list(&routes))
     };

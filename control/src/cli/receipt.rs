@@ -43,7 +43,10 @@ pub fn print(shell: &Shell, sealed: &Sealed, delivered_to: Option<&Path>, quiet:
         .skip(1)
         .filter(|child| child.returned.as_ref().is_some_and(|it| it.handoff.is_none()))
         .collect();
-    if let Some(first) = failed.first().filter(|_| ending.status != Status::Cancelled) {
+    // A parent's log would say only that its child failed.
+    let parents: std::collections::HashSet<_> = failed.iter().filter_map(|child| child.began.parent.as_ref()).collect();
+    let first = failed.iter().find(|child| !parents.contains(&child.sandbox));
+    if let Some(first) = first.filter(|_| ending.status != Status::Cancelled) {
         let reason = first
             .returned
             .as_ref()

@@ -30,12 +30,14 @@ pub async fn run_all(
     package: &Package,
     against: Option<&Earlier>,
 ) -> Result<Receipt> {
-    let mut results = Vec::new();
-    for check in &package.manifest.checks {
+    let (checks, mut results) = (&package.manifest.checks, Vec::new());
+    // All are opened first, so that a missing one is found before anything runs.
+    let open =
+        |check: &Check| check.against.as_ref().map(|file| recording(home, package, check, file.as_ref())).transpose();
+    for (check, own) in checks.iter().zip(checks.iter().map(open).collect::<Result<Vec<_>>>()?) {
         let mut request =
             Request::prepare(home, config, admit_for_check(home, config, package.clone(), check)?, site.clone())
                 .await?;
-        let own = check.against.as_ref().map(|file| recording(home, package, check, file.as_ref())).transpose()?;
         if let Some(earlier) = own.as_ref().or(against) {
             earlier.answer(home, &mut request)?;
         }

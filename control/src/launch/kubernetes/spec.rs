@@ -167,3 +167,40 @@ pub fn check(asked: &Value, shown: &Value, limits: &Limits, reported: &Confineme
     found.held_by_kernel(Ceiling::Processes, processes.is_some());
     Ok(found)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_worker_with_loopback_alone_passes() {
+        let limits = openchia_protocol::limits::SomeLimits::default().settle(&Default::default());
+        let shape = Shape {
+            settings: Kubernetes::default(),
+            architecture: "amd64",
+            limits,
+            usual_memory: limits.memory,
+            deadline: Duration::ZERO,
+            places: BTreeSet::new(),
+        };
+        let pod = shape.pod("name", "home", "sandbox", &Image::new(&Default::default(), "python", None).unwrap());
+        let status =
+            "CapInh: 0\nCapPrm: 0\nCapEff: 0\nCapBnd: 0\nCapAmb: 0\nNoNewPrivs: 1\nSeccomp: 2\nUid: 9\nCpus_allowed: 1";
+        let verdict = |up: Option<&[&str]>| {
+            let reported = Confinement {
+                landlock_abi: 6,
+                kernel: String::new(),
+                architecture: String::new(),
+                status: status.into(),
+                cgroup_memory: None,
+                cgroup_processes: None,
+                interfaces: up.map(|up| up.iter().map(ToString::to_string).collect()),
+            };
+            check(&pod, &pod, &limits, &reported)
+        };
+        verdict(Some(&["lo"])).unwrap();
+        for up in [None, Some(&["eth0", "lo"][..])] {
+            assert!(verdict(up).unwrap_err().cause.contains("`network`"));
+        }
+    }
+}
