@@ -7,7 +7,7 @@ pub fn compile(out: &Path) {
     let mut rustc = Command::new(env::var_os("RUSTC").unwrap());
     rustc.args(["stub/main.rs", "--edition=2024", "--target", &env::var("TARGET").unwrap(), "-o"]).arg(out);
     rustc.args(["-Cpanic=abort", "-Copt-level=2", "-Clto", "-Cstrip=symbols", "-Crelocation-model=static"]);
-    rustc.args(["-Ctarget-feature=+crt-static", "-Clink-arg=-nostartfiles"]);
+    rustc.args(["-Ctarget-feature=+crt-static", "-Clink-arg=-nostdlib"]);
     rustc.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
     assert!(rustc.status().is_ok_and(|status| status.success()), "the stub did not build");
 }
