@@ -1,3 +1,5 @@
+import contextlib
+import fcntl
 import os
 import shutil
 import tempfile
@@ -24,11 +26,16 @@ def commons():
 
 
 @pytest.fixture
-def make_chia(commons):
-    made = []
+def make_chia(commons, request):
+    made, node = [], contextlib.ExitStack()
 
     def make(launcher="native"):
         launcher = lab.launcher(launcher, commons) if isinstance(launcher, str) else launcher
+        if launcher.namespace and not made:
+            has_node = request.node.get_closest_marker("whole_node")
+            fcntl.flock(
+                node.enter_context(open(os.environ["LAB_KUBECONFIG"])), fcntl.LOCK_EX if has_node else fcntl.LOCK_SH
+            )
         made.append(Chia(commons / "openchia", Path(tempfile.mkdtemp(dir=commons)), launcher))
         made[-1].env["TEST_TOKEN"] = TOKEN
         return made[-1]
@@ -37,6 +44,7 @@ def make_chia(commons):
     for chia in made:
         chia.close()
         shutil.rmtree(chia.folder)
+    node.close()
 
 
 @pytest.fixture
@@ -90,9 +98,12 @@ def browser():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "conformance: runs under every launcher")
+    config.addinivalue_line("markers", "whole_node: keeps the cluster so busy that other tests' pods must wait")
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if "each" in item.fixturenames:
             item.add_marker("conformance")
+    # First, while no other test has a pod.
+    items.sort(key=lambda item: not item.get_closest_marker("whole_node"))

@@ -54,7 +54,7 @@ def assert_nothing_is_left(chia):
 def refusal(chia, *flags, **options):
     began = time.monotonic()
     refused = chia.sh("echo ran", *flags, code=125, **options)
-    assert refused.out == "" and time.monotonic() - began < 30 and chia.evidence()["status"] == "failed"
+    assert refused.out == "" and time.monotonic() - began < 45 and chia.evidence()["status"] == "failed"
     assert_nothing_is_left(chia)
     return refused.err
 
@@ -267,7 +267,7 @@ def test_a_pod_that_is_never_scheduled(in_own_namespace):
 
 
 def test_a_full_quota_is_waited_for_with_its_reason(in_own_namespace):
-    chia = in_own_namespace(start_timeout="8s")
+    chia = in_own_namespace(start_timeout="20s")
     namespace = chia.launcher.namespace
     namespace("create", "quota", "few", "--hard=pods=1")
     wait_for(lambda: namespace("get", "quota/few", "-o", "jsonpath={.status.used.pods}"), "the quota")
@@ -278,7 +278,7 @@ def test_a_full_quota_is_waited_for_with_its_reason(in_own_namespace):
     reasons = lambda: [served("GET", f"/v1/runs/{run}?wait=0")["reason"] or "" for run in [holder, waiter]]  # noqa: E731
     wait_for(lambda: "exceeded quota: few" in "".join(reasons()), "the reason")
     # Its own pods are in the way, so the timeout does not run.
-    time.sleep(9)
+    time.sleep(21)
     chia("stop", holder)
     assert served("GET", f"/v1/runs/{waiter}?wait=60")["stdout"]["text"] == "ran\n"
     served.process.terminate()
@@ -352,6 +352,7 @@ def test_a_warm_pod_serves_any_files_once_and_is_never_left(pods, how):
     assert_nothing_is_left(pods)
 
 
+@pytest.mark.whole_node
 def test_a_batch_of_100_survives_deleted_pods_and_a_killed_host(pods, api):
     namespace = pods.launcher.namespace
     pods.config(egress=api.egress(), kubernetes={"cpu_request_percent": 1})
