@@ -1,4 +1,3 @@
-import contextlib
 import fcntl
 import os
 import shutil
@@ -27,15 +26,13 @@ def commons():
 
 @pytest.fixture
 def make_chia(commons, request):
-    made, node = [], contextlib.ExitStack()
+    made, locks = [], []
 
     def make(launcher="native"):
         launcher = lab.launcher(launcher, commons) if isinstance(launcher, str) else launcher
         if launcher.namespace and not made:
-            has_node = request.node.get_closest_marker("whole_node")
-            fcntl.flock(
-                node.enter_context(open(os.environ["LAB_KUBECONFIG"])), fcntl.LOCK_EX if has_node else fcntl.LOCK_SH
-            )
+            locks.append(os.open(os.environ["LAB_KUBECONFIG"], os.O_RDONLY))
+            fcntl.flock(locks[0], fcntl.LOCK_EX if request.node.get_closest_marker("whole_node") else fcntl.LOCK_SH)
         made.append(Chia(commons / "openchia", Path(tempfile.mkdtemp(dir=commons)), launcher))
         made[-1].env["TEST_TOKEN"] = TOKEN
         return made[-1]
@@ -44,7 +41,8 @@ def make_chia(commons, request):
     for chia in made:
         chia.close()
         shutil.rmtree(chia.folder)
-    node.close()
+    for lock in locks:
+        os.close(lock)
 
 
 @pytest.fixture
