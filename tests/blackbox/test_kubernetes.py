@@ -104,10 +104,11 @@ def test_the_pod_is_as_the_operator_asks_and_the_cluster_learns_nothing(pods, ap
     api.answer = lambda exchange: exchange.reply(body=words["body"].encode())
     pods.write("data.txt", words["input"])
     script = f'cat /inputs/data; echo "$0 $WORD" >&2; curl -s {api.url}/v1/x; echo; sleep 600'
-    pods.package(command=["sh", "-c", script, words["argument"]], env={"WORD": words["variable"]}, limits=SMALL, egress_allowlist=[api.rule()])  # fmt: skip
+    pods.package(command=["sh", "-c", script, words["argument"]], env={"WORD": words["variable"]}, limits=SMALL, egress_allowlist=[api.rule(credential="token")])  # fmt: skip
     process = pods.start("run", "package", "--input", "data=data.txt")
     assert process.stdout.readline().decode() == words["input"] + words["body"] + "\n"
 
+    assert api.seen[0].headers["authorization"] == f"Bearer {token}"
     (pod,) = namespace.pods()
     spec, sandbox = pod["spec"], pod["spec"]["containers"][0]
     assert sandbox["resources"] == {"limits": {"cpu": "1", "memory": "67108864"}, "requests": {"cpu": "100m", "memory": "67108864"}}  # fmt: skip
