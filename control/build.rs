@@ -22,6 +22,10 @@ fn main() {
     for source in WORKER_SOURCES.iter().chain(&["Cargo.toml"]) {
         println!("cargo::rerun-if-changed={}", root.join(source).display());
     }
+    // One shared library fewer to load at each start.
+    if variable("TARGET").ends_with("-linux-gnu") {
+        println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
+    }
     let mut workers = String::new();
     for architecture in ["x86_64", "aarch64"] {
         let name = format!("OPENCHIA_WORKER_{}", architecture.to_uppercase());

@@ -82,6 +82,8 @@ pub struct Run {
     requests_made: Mutex<BTreeMap<String, BTreeMap<Name, u64>>>,
     /// Bytes of model requests that are held in memory.
     buffers: Semaphore,
+    /// Bytes of any requests that were read to be compared with a record.
+    compared: Semaphore,
     cooling: model::Cooling,
     counts: Mutex<Counts>,
 }
@@ -102,6 +104,7 @@ impl Run {
             books: purse.0.clone(),
             requests_made: Mutex::default(),
             buffers: Semaphore::new(4 * model::MAX_REQUEST_BYTES),
+            compared: Semaphore::new(recorded::HELD_BYTES as usize),
             cooling: model::Cooling::default(),
             counts: Mutex::default(),
         }
@@ -160,8 +163,10 @@ impl Broker {
 
     pub async fn serve(&self, head: RequestHead, mut body: Incoming, reply: Outgoing) -> Result<(), Fatal> {
         let mut exchange = Exchange::new(self, head, reply);
+        // What was read for a record that has no answer stays in memory until it has been served live.
+        let mut room = None;
         if let Some(recording) = &self.recording
-            && let Some(result) = recorded::answer(&mut exchange, &**recording, &mut body).await
+            && let Some(result) = recorded::answer(&mut exchange, &**recording, &mut body, &mut room).await
         {
             return exchange.close(result).await;
         }

@@ -11,6 +11,7 @@ use openchia_protocol::{
     text::Name,
     wire::{Incoming, RequestHead, ResponseHead},
 };
+use tokio::sync::SemaphorePermit;
 
 use crate::{
     denial::Failure,
@@ -52,14 +53,23 @@ pub struct Answer {
 
 /// A body that matches no record is still read up to this size, so that the difference can be shown.
 const COMPARED_BYTES: u64 = 4 << 20;
+/// Of all such bodies together. Further requests wait, unread.
+pub(crate) const HELD_BYTES: u32 = 128 << 20;
 
 /// `None` if the request is to be served live, with its body still to be read.
-pub(crate) async fn answer(
-    exchange: &mut Exchange<'_>,
+pub(crate) async fn answer<'a>(
+    exchange: &mut Exchange<'a>,
     recording: &dyn Recording,
     from: &mut Incoming,
+    room: &mut Option<SemaphorePermit<'a>>,
 ) -> Option<Result<(), Stop>> {
-    let most = recording.longest_body(&exchange.head).map_or(0, |longest| longest.max(COMPARED_BYTES));
+    let longest = recording.longest_body(&exchange.head).map_or(0, |longest| longest.max(COMPARED_BYTES));
+    let most = exchange.head.length.map_or(longest, |length| length.min(longest.max(COMPARED_BYTES)));
+    let mut reserved = None;
+    // Waiting is by turns, so a request with nothing to hold does not join the queue.
+    if most > 0 {
+        reserved = exchange.broker.run.compared.acquire_many(most.min(HELD_BYTES.into()) as u32).await.ok();
+    }
     let mut body = Vec::new();
     let is_whole = loop {
         match next_piece(from).await {
@@ -68,10 +78,11 @@ pub(crate) async fn answer(
             Err(failure) => return Some(Err(failure.into())),
         }
         // A streamed upload that no record can match must not be held back.
-        if body.len() as u64 > most.max(exchange.head.length.unwrap_or(0).min(COMPARED_BYTES)) {
+        if body.len() as u64 > most {
             break false;
         }
     };
+    *room = reserved.and_then(|mut all| all.split(body.len().min(all.num_permits())));
     let found = match recording.take(&exchange.head, is_whole.then_some(&body)).await {
         Ok(Found::Nothing) => {
             from.put_back(&body);

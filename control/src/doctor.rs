@@ -12,7 +12,7 @@ use serde::Serialize;
 use crate::{
     Error, OnFile, Result,
     config::{Config, Kubernetes},
-    home::{Home, create_private_folder, names_in},
+    home::{Home, names_in},
     launch::{
         self,
         choice::{self, Choice, Site},
@@ -123,15 +123,13 @@ async fn permissions(config: &Config) -> Result<String> {
 
 /// A whole run, whose evidence is thrown away.
 async fn trial(home: &Home, config: &Config, executor: Executor) -> Result<Launched> {
-    let folder = home.cache("trials");
-    let records =
-        create_private_folder(&folder).and_then(|()| tempfile::tempdir_in(&folder)).on("write to", &folder)?;
-    let home = Home { records: records.path().into(), ..home.clone() };
+    let home = home.for_steps();
     let words = [if executor.takes_an_image() { layout::WORKER } else { "/usr/bin/env" }, "true"];
     let mut package = Package::of_our_own(&home, "trial", "")?;
     package.manifest.command = words.iter().map(ToString::to_string).collect();
     let request = Request::new(Admitted::of_our_own(package, config), Site::new(Choice::Named(executor)));
     let sealed = run::run(&home, config, request, Console::unattended(), &launch::Supply::default()).await?;
+    let _ = fs::remove_dir_all(&sealed.run.folder);
     let launched = sealed.summary.launched.filter(|_| sealed.ending.status == Status::Succeeded);
     launched.ok_or_else(|| {
         sealed

@@ -50,7 +50,7 @@ impl Home {
         Ok(Digest::of(id.concat()).short())
     }
 
-    /// The evidence of installing is thrown away, and kept apart meanwhile so that it is nobody's `last` run.
+    /// The evidence of installing and of trials is thrown away, and kept apart meanwhile so that it is nobody's `last` run.
     pub fn for_steps(&self) -> Self {
         Self { records: self.cache("steps"), ..self.clone() }
     }

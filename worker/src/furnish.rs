@@ -66,11 +66,15 @@ pub fn login() -> io::Result<()> {
     .try_for_each(|(path, target)| link(path, target))
 }
 
-/// What every sandbox gets, whoever built its view.
-pub fn essentials(authority: &CertificateAuthority) -> io::Result<()> {
+/// Puts the run's CA where each runtime looks for its roots.
+pub fn trust(authority: &CertificateAuthority) -> io::Result<()> {
     write(layout::CA_BUNDLE, authority.pem())?;
+    write(JAVA_TRUST_STORE, java_trust_store(authority.der()))
+}
+
+/// What every sandbox gets, whoever built its view.
+pub fn essentials() -> io::Result<()> {
     link("/etc/pki/tls/certs/ca-bundle.crt", layout::CA_BUNDLE)?;
-    write(JAVA_TRUST_STORE, java_trust_store(authority.der()))?;
     let module = Path::new(layout::PYTHON_MODULES).join("openchia");
     write(module.join("__init__.py"), include_str!("../sdk/openchia/__init__.py"))?;
     write(module.join("_episodes.py"), include_str!("../sdk/openchia/_episodes.py"))?;

@@ -1,4 +1,4 @@
-//! Makes the worker PID 1 of seven new namespaces or, in a pod, takes it off the network.
+//! Makes the worker PID 1 of new namespaces, and takes it off the network.
 //!
 //! The process that was started stays outside as the keeper. It maps the user, waits, and on
 //! SIGTERM kills the sandbox, so that its own exit means that nothing is left.
@@ -8,18 +8,19 @@ use std::{
     fmt::Display,
     fs,
     io::{self, PipeReader, Read, Write},
+    thread,
 };
 
 use nix::{
     errno::Errno,
     ifaddrs::getifaddrs,
     net::if_::InterfaceFlags,
-    sched::{CloneFlags, unshare},
+    sched::{CloneFlags, setns, unshare},
     sys::{
         prctl,
         signal::{SigSet, Signal, kill},
     },
-    unistd::{Gid, Pid, Uid, getegid, geteuid, setgroups, sethostname, setresgid, setresuid, setsid},
+    unistd::{Gid, Pid, Uid, getegid, geteuid, gettid, setgroups, sethostname, setresgid, setresuid, setsid},
 };
 
 use openchia_protocol::wire::{Exceeded, OUT_OF_MEMORY};
@@ -40,7 +41,7 @@ pub const HOSTNAME: &str = "sandbox";
 pub struct Mapping(PipeReader);
 
 pub enum Isolation {
-    /// The worker made the namespaces, and builds its own view.
+    /// The worker made the namespaces, but for the network's, and builds its own view.
     Own(Mapping),
     /// An engine did both.
     Engine,
@@ -58,9 +59,9 @@ fn refused(cause: impl Into<io::Error>) -> Refusal {
     Refusal::Namespaces(cause.into().to_string())
 }
 
-/// Ubuntu's AppArmor lets the namespaces be made, and withholds the capabilities in them.
-fn use_namespaces() -> Result<(), Refusal> {
-    sethostname(HOSTNAME).and_then(|()| sys::loopback_up()).map_err(refused)
+/// Ubuntu's AppArmor lets the namespaces be made, and withholds the capabilities in them, which shows here.
+fn name_host() -> Result<(), Refusal> {
+    sethostname(HOSTNAME).map_err(refused)
 }
 
 /// It mounts nothing, since the usual AppArmor profile of a container forbids that.
@@ -69,7 +70,8 @@ pub fn leave_network() -> Result<Isolation, Refusal> {
     unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS)
         .map_err(refused)?;
     write_maps("self", (uid, uid), (gid, gid)).map_err(refused)?;
-    use_namespaces().map(|()| Isolation::Pod)
+    name_host()?;
+    sys::loopback_up().map(|_| Isolation::Pod).map_err(refused)
 }
 
 /// The network interfaces that are up.
@@ -82,7 +84,6 @@ pub fn enter(cgroup: &Cgroup) -> Result<Isolation, Refusal> {
     let namespaces = CloneFlags::CLONE_NEWUSER
         | CloneFlags::CLONE_NEWNS
         | CloneFlags::CLONE_NEWPID
-        | CloneFlags::CLONE_NEWNET
         | CloneFlags::CLONE_NEWIPC
         | CloneFlags::CLONE_NEWUTS
         | CloneFlags::CLONE_NEWCGROUP;
@@ -98,9 +99,32 @@ pub fn enter(cgroup: &Cgroup) -> Result<Isolation, Refusal> {
         let _ = announce.write_all(&[errno as u8]);
         keep(init, &signals, cgroup);
     }
-    use_namespaces()?;
+    name_host()?;
     setsid().step("leave the host's session")?;
     Ok(Isolation::Own(Mapping(mapped)))
+}
+
+/// Moves the worker to a network of its own. That takes as long as all its mounts, so a thread makes the network
+/// and runs `inside` there, while this one does what is `meanwhile`.
+pub fn enter_network<T: Send>(
+    inside: impl FnOnce() -> Result<T, Refusal> + Send,
+    meanwhile: impl FnOnce() -> Result<(), Refusal>,
+) -> Result<T, Refusal> {
+    let runtime = tokio::runtime::Handle::current();
+    let make = || {
+        let _runtime = runtime.enter();
+        let namespace = unshare(CloneFlags::CLONE_NEWNET).and_then(|()| sys::network_of(sys::loopback_up()?));
+        Ok((namespace.map_err(refused)?, inside()?, gettid()))
+    };
+    let (namespace, made, maker) = thread::scope(|scope| {
+        let making = thread::Builder::new().spawn_scoped(scope, make).step("start a thread")?;
+        meanwhile().and(making.join().expect("a panic aborts"))
+    })?;
+    // A joined thread counts against the ceiling of processes until the kernel has let go of it.
+    while kill(maker, None).is_ok() {
+        thread::yield_now();
+    }
+    setns(namespace, CloneFlags::CLONE_NEWNET).map(|()| made).map_err(refused)
 }
 
 fn map_user(init: Pid) -> io::Result<()> {

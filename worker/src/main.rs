@@ -1,5 +1,5 @@
 //! PID 1 of a sandbox. It confines the program, turns its HTTP into frames on stdin and stdout,
-//! and reaps it. It has one thread, so that it may fork and so that no other id names it.
+//! and reaps it. By the time it forks it has one thread, so no other id names it.
 #![deny(unsafe_code)]
 
 mod cgroup;
@@ -25,7 +25,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use openchia_protocol::wire::{Broken, Control, Event, Link, Side, VERSION, Violation};
 use tokio::net::unix::pipe;
 
-use crate::{cgroup::Cgroup, isolate::Isolation, net::CertificateAuthority, step::Refusal};
+use crate::{cgroup::Cgroup, isolate::Isolation, step::Refusal};
 
 fn main() -> ExitCode {
     sys::forget_inheritance();
@@ -68,14 +68,10 @@ fn work(isolation: Result<Isolation, Refusal>, cgroup: Cgroup) -> io::Result<()>
 async fn serve(isolation: Result<Isolation, Refusal>, cgroup: Cgroup) -> Result<(), Broken> {
     let mut link = connect()?;
     link.send(Control::Hello { version: VERSION });
-    link.flush().await?;
-    // Made while the host is still admitting the package.
-    let ready = isolation.and_then(|isolation| Ok((isolation, CertificateAuthority::new()?)));
     let Event::Control(Control::Prepare(plan)) = link.next().await? else {
         return Err(Violation::OutOfTurn("prepare").into());
     };
-    let last_word = match ready.and_then(|(isolation, authority)| prepare::prepare(&plan, isolation, authority, cgroup))
-    {
+    let last_word = match isolation.and_then(|isolation| prepare::prepare(&plan, isolation, cgroup)) {
         Ok(prepared) => supervise::supervise(&mut link, &plan, prepared).await?,
         Err(refusal) => Control::Refused(refusal),
     };

@@ -36,7 +36,7 @@ pub fn default_signal(signal: libc::c_int) {
 
 /// Forks into new namespaces. The child gets `None`.
 pub fn fork(namespaces: CloneFlags) -> nix::Result<Option<Pid>> {
-    // SAFETY: the worker has one thread, so no lock is held in the copy. With a null stack this is a fork.
+    // SAFETY: the worker has one thread whenever it forks, so no lock is held in the copy. With a null stack this is a fork.
     let pid = unsafe { libc::syscall(libc::SYS_clone, namespaces.bits() | libc::SIGCHLD, 0, 0, 0, 0) };
     Errno::result(pid).map(|pid| (pid != 0).then(|| Pid::from_raw(pid as i32)))
 }
@@ -61,14 +61,23 @@ pub fn share_memory(first: u64, second: u64) -> bool {
     unsafe { libc::syscall(libc::SYS_kcmp, first, second, KCMP_VM, 0, 0) == 0 }
 }
 
-pub fn loopback_up() -> nix::Result<()> {
+/// Returns the socket through which it was done.
+pub fn loopback_up() -> nix::Result<OwnedFd> {
     let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
     let mut name = [0; libc::IFNAMSIZ];
     (name[0], name[1]) = (b'l' as _, b'o' as _);
     let request =
         libc::ifreq { ifr_name: name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ } };
     // SAFETY: `request` is the structure that this ioctl reads, and outlives the call.
-    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) }).map(drop)
+    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) }).map(|_| socket)
+}
+
+/// The namespace that a socket is in. Unlike `/proc`, it works while the root is being changed.
+pub fn network_of(socket: OwnedFd) -> nix::Result<OwnedFd> {
+    // SAFETY: this ioctl takes no argument.
+    let opened = Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCGSKNS as _) })?;
+    // SAFETY: the kernel has just given us this descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(opened) })
 }
 
 /// A detached, private, read-only copy of the mounts at and below `path`.

@@ -14,7 +14,7 @@ use nix::{
 use openchia_protocol::{layout, policy, wire::Plan};
 
 use crate::{
-    isolate, sampler,
+    sampler,
     step::{Refusal, Step},
     sys,
 };
@@ -23,16 +23,13 @@ pub const POLICY: &str = include_str!("../../policies/filesystem.policy");
 
 const PLAIN: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 
-enum Source {
+pub enum Source {
     Mount(OwnedFd),
     Link(PathBuf),
 }
 
 /// Leaves the root writable, for furnishing. [`seal`] ends that.
-pub fn build(plan: &Plan, mapping: isolate::Mapping) -> Result<(), Refusal> {
-    let sources = open_sources(plan)?;
-    isolate::become_mapped_user(mapping)?;
-
+pub fn build(plan: &Plan, sources: Vec<(PathBuf, Source)>) -> Result<(), Refusal> {
     // Any folder will do as a mount point: this mount is seen by nobody else.
     filesystem("tmpfs", "/tmp", PLAIN, "mode=755,size=4m")?;
     env::set_current_dir("/tmp").step("enter the new root")?;
@@ -57,7 +54,7 @@ pub fn seal() -> Result<(), Refusal> {
     mount(None::<&str>, "/", None::<&str>, flags, None::<&str>).step("make the root read-only")
 }
 
-fn open_sources(plan: &Plan) -> Result<Vec<(PathBuf, Source)>, Refusal> {
+pub fn open_sources(plan: &Plan) -> Result<Vec<(PathBuf, Source)>, Refusal> {
     let copy = |path: &Path, devices| {
         sys::read_only_copy(path, devices).map(Source::Mount).step(format_args!("open {}", path.display()))
     };

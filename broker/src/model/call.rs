@@ -80,16 +80,21 @@ struct Call<'a, 'b> {
 
 /// An attempt whose worst case is held.
 struct Hold<'a> {
+    reservation: Reservation<'a>,
+    exchange: u64,
+    daily: bool,
+}
+
+struct Reservation<'a> {
     broker: &'a Broker,
     slot: &'a Name,
     reserved: Charge,
     /// The worst case, until more is known.
     charged: Charge,
-    daily: bool,
 }
 
 /// A batch's runs share their books, so a journal that fails must not leave room held.
-impl Drop for Hold<'_> {
+impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         self.broker.run.books.settle(&self.broker.account, self.slot, self.reserved, self.charged);
     }
@@ -272,8 +277,7 @@ impl<'a, 'b> Call<'a, 'b> {
                 }
             };
 
-            let daily = settings.max_usd_per_day.is_some();
-            let hold = Hold { broker, slot: self.slot.0, reserved, charged: reserved, daily };
+            let reservation = Reservation { broker, slot: self.slot.0, reserved, charged: reserved };
             self.attempts += 1;
             self.exchange.credential.clone_from(&route.credential);
             let (exchange, _) = self.exchange.record(true)?;
@@ -296,6 +300,7 @@ impl<'a, 'b> Call<'a, 'b> {
                 .post(operation.url(route, &self.exchange.head))
                 .headers(headers)
                 .body(self.request.body_for(route, output_cap));
+            let hold = Hold { reservation, exchange, daily: settings.max_usd_per_day.is_some() };
             return Ok((settings, hold, async { request.send().await }));
         }
     }
@@ -311,28 +316,28 @@ impl<'a, 'b> Call<'a, 'b> {
     /// `basis` holds unless the meter has a reported usage.
     fn settle(
         &mut self,
-        mut hold: Hold<'_>,
+        Hold { mut reservation, exchange, daily }: Hold<'_>,
         basis: Basis,
         meter: Option<&Meter>,
         route: &Route,
         failure: Option<&str>,
     ) -> io::Result<()> {
-        let (host, (exchange, _)) = (&self.broker.host, self.exchange.record(true)?);
+        let host = &self.broker.host;
         let usage = meter.and_then(Meter::usage);
         let (basis, charged) = match (usage, basis) {
             (Some(usage), _) => {
                 (Basis::Reported, Charge { tokens: usage.total(), usd: route.price.map(|price| price.of(&usage)) })
             }
             (None, Basis::Unbilled) => (basis, Charge { tokens: 0, usd: route.price.map(|_| Usd(0)) }),
-            (None, _) => (basis, hold.reserved),
+            (None, _) => (basis, reservation.reserved),
         };
         let (model_served, failure) =
             (meter.and_then(|meter| meter.model.clone()), failure.map(|reason| self.exchange.fit_to_record(reason)));
         host.record(Event::Settlement(Settlement { exchange, charged, basis, usage, model_served, failure }))?;
-        if hold.daily {
-            host.with_day(&mut |day| day.settle_usd(hold.reserved, charged))?;
+        if daily {
+            host.with_day(&mut |day| day.settle_usd(reservation.reserved, charged))?;
         }
-        hold.charged = charged;
+        reservation.charged = charged;
         Ok(())
     }
 }

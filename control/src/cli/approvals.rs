@@ -111,7 +111,8 @@ pub async fn review(shell: &Shell, site: &Site, package: &Package, terms: Terms)
         return Ok(false);
     }
     let proposal = Proposal::new(&shell.home, &shell.config, site, package, terms).await?;
-    let changes = since_last_approval(shell, package)?.map(|versions| describe::changes(&versions, false) + "\n");
+    let changes =
+        since_last_approval(shell, package, false)?.map(|versions| describe::changes(&versions, false) + "\n");
     let view = PackageView::of(&shell.home, &shell.config, site, package).await?;
     let question = format!(
         "{}{}\nApprove this package? [y/N] ",

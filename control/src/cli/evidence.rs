@@ -124,6 +124,9 @@ fn one_exchange(shell: &Shell, run: &Reviewed, id: u64) -> Exit {
         ("response_head", exchange.response_head),
         ("response_body", exchange.response_body),
     ];
+    if parts.iter().any(|(_, blob)| blob.is_some_and(|blob| blob.bytes > BODY_BYTES)) {
+        note(format!("only the first {} of a body is shown; `export --with-content` has all of it", Size(BODY_BYTES)));
+    }
     if shell.json {
         let mut whole = json!(exchange);
         parts.into_iter().for_each(|(name, blob)| {

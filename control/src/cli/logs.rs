@@ -18,7 +18,10 @@ use openchia::{
         logs::{Kept, file_name, unread},
     },
 };
-use openchia_protocol::{evidence::LogStream, units::Size};
+use openchia_protocol::{
+    evidence::{LogStream, MAIN_SANDBOX},
+    units::Size,
+};
 use serde_json::json;
 
 use super::{
@@ -52,9 +55,11 @@ pub struct Outputs {
 impl Logs {
     pub fn run(self, shell: &Shell) -> Exit {
         let run = StoredRun::find(&shell.home, &self.run)?;
-        let (is_over, first) = (run.seal_file().exists(), Kept::of(&run)?);
-        let sandbox = first.sandbox_named(self.episode.as_deref())?;
-        let kept = || if is_over { Ok(first.clone()) } else { Kept::of(&run) };
+        // A sealed journal no longer changes, so it is read once for both streams.
+        let sealed = run.seal_file().exists().then(|| Kept::of(&run)).transpose()?;
+        let kept = || sealed.clone().map_or_else(|| Kept::of(&run), Ok);
+        let child = self.episode.map(|name| kept()?.sandbox_named(&name)).transpose()?;
+        let sandbox = child.as_deref().unwrap_or(MAIN_SANDBOX);
         if shell.json {
             let text = |stream| -> Result<String> {
                 let mut bytes = Vec::new();

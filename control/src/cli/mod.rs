@@ -156,7 +156,7 @@ pub fn main() -> u8 {
         // Before the arguments are parsed, which takes as long as the worker needs for its namespaces.
         let supply = match (&home, &config, run::Launch::likely_executor()) {
             (Ok(home), Ok(config), Some(choice)) if runs_a_program && command != "wait" => {
-                Supply::with_head_start(home, config, choice)
+                Supply::with_head_start(home, config, choice).await
             }
             _ => Supply::default(),
         };

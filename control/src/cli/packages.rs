@@ -4,8 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use openchia::{
-    Error, Result,
-    approval::{self},
+    Error, Result, approval,
     dependencies::{self, Workshop, target::Platform},
     package::{Package, checks, receipt, sbom},
     review::{package::PackageView, versions},
@@ -143,9 +142,9 @@ impl Build {
 }
 
 /// How the package differs from the version that was approved last, if one was and is still kept.
-pub fn since_last_approval(shell: &Shell, package: &Package) -> Result<Option<versions::Versions>> {
+pub fn since_last_approval(shell: &Shell, package: &Package, with_lines: bool) -> Result<Option<versions::Versions>> {
     let earlier = approval::predecessor(&shell.home, package)?.and_then(|(id, _)| Package::open(&shell.home, id).ok());
-    earlier.map(|earlier| versions::compare(&earlier, package)).transpose()
+    earlier.map(|earlier| versions::compare(&earlier, package, with_lines)).transpose()
 }
 
 impl Show {
@@ -156,7 +155,7 @@ impl Show {
                 Error::input(format_args!("no other version of {} is approved", package.manifest.name))
                     .next("`openchia show` has all of it")
             };
-            let versions = since_last_approval(shell, &package)?.ok_or_else(none)?;
+            let versions = since_last_approval(shell, &package, true)?.ok_or_else(none)?;
             return if shell.json { print::json(&versions) } else { print::text(describe::changes(&versions, true)) };
         }
         let view = PackageView::of(&shell.home, &shell.config, &self.named.place.site()?, &package).await?;

@@ -10,10 +10,15 @@ use jiff::{
 };
 use openchia::{
     Result,
-    store::index::{Filter, Grouping, Index, RunRow, status_named},
+    home::Home,
+    store::{
+        index::{Filter, Grouping, Index, RUNNING, RunRow, status_named},
+        live,
+    },
     terminal::note,
 };
 use openchia_protocol::units::Span;
+use schemars::{JsonSchema, schema_for};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -108,7 +113,7 @@ impl Search {
         Ok((index, filter))
     }
 
-    fn report<T: Serialize>(
+    fn report<T: Serialize + JsonSchema>(
         &self,
         shell: &Shell,
         rows: &[T],
@@ -131,12 +136,14 @@ impl Search {
 pub const RUN_TITLES: [&str; 9] =
     ["RUN", "STARTED", "PACKAGE", "STATUS", "TOOK", "REQUESTS", "DENIED", "USD", "APPROVER"];
 
-pub fn run_cells(row: &RunRow) -> Vec<String> {
+pub fn run_cells(home: &Home, row: &RunRow) -> Vec<String> {
+    let is_paused = row.status == RUNNING && live::is_paused(home, &row.run).unwrap_or(false);
+    let remark = if is_paused { " (paused)" } else { row.replay_of.as_ref().map_or("", |_| " (replay)") };
     vec![
         row.run.clone(),
         print::time(row.started),
         row.name.clone(),
-        format!("{}{}", row.status, if row.replay_of.is_some() { " (replay)" } else { "" }),
+        format!("{}{remark}", row.status),
         row.duration_ms.map(|took| print::duration(Duration::from_millis(took as u64))).unwrap_or_default(),
         row.requests.to_string(),
         row.denied.to_string(),
@@ -153,7 +160,7 @@ impl Runs {
             rows.pop();
             note(format!("these are the newest {}; --all lists every match", self.limit));
         }
-        self.search.report(shell, &rows, &RUN_TITLES, run_cells)
+        self.search.report(shell, &rows, &RUN_TITLES, |row| run_cells(&shell.home, row))
     }
 }
 
@@ -172,9 +179,11 @@ impl Stats {
 }
 
 /// Has the columns of the JSON. Text that a spreadsheet would take for a formula gets a `'` before it.
-fn csv(rows: &[impl Serialize]) -> Vec<u8> {
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    for (index, row) in rows.iter().enumerate() {
+fn csv<T: Serialize + JsonSchema>(rows: &[T]) -> Vec<u8> {
+    let (mut writer, schema) = (csv::Writer::from_writer(Vec::new()), schema_for!(T));
+    let columns = schema.get("properties").and_then(Value::as_object).expect("a row has fields");
+    writer.write_record(columns.keys()).expect("memory takes every write");
+    for row in rows {
         let Ok(Value::Object(row)) = serde_json::to_value(row) else { continue };
         let cell = |value: &Value| match value {
             Value::Null => String::new(),
@@ -184,8 +193,7 @@ fn csv(rows: &[impl Serialize]) -> Vec<u8> {
             Value::String(text) => openchia::terminal::escape(text),
             other => other.to_string(),
         };
-        let header = if index == 0 { writer.write_record(row.keys()) } else { Ok(()) };
-        header.and_then(|()| writer.write_record(row.values().map(cell))).expect("memory takes every write");
+        writer.write_record(row.values().map(cell)).expect("memory takes every write");
     }
     writer.into_inner().expect("memory takes every write")
 }

@@ -66,6 +66,7 @@ impl ConfigCommand {
         let read = if files.is_empty() { "no config file".into() } else { files.join(" and ") };
         if let Action::Validate = self.action {
             shell.config.broker.egress.extra_roots().map_err(openchia::Error::input)?;
+            shell.config.host.runtimes.iter().try_for_each(|tree| openchia::runtime::find_listed(tree).map(drop))?;
             let overruled: Vec<_> = settings
                 .iter()
                 .filter_map(|it| {

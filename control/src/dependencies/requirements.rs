@@ -53,6 +53,7 @@ impl FromStr for Requirement {
             || [".whl", ".tar.gz", ".zip"].iter().any(|ending| name.ends_with(ending))
             || !(wanted.is_empty() || wanted.starts_with(['[', '<', '>', '=', '!', '~']))
             || !is_plain(&wanted, "[]<>=!~,.*+-_")
+            || wanted.contains("--")
             || marker.is_some_and(|marker| {
                 marker.split_whitespace().any(|word| word.starts_with('-')) || !is_plain(marker, " \t\"'()<>=!~,.*+-_")
             })

@@ -13,6 +13,7 @@ use super::{Workshop, interpreter, step::Reach};
 use crate::{
     Result,
     home::{read_cache, write_cache},
+    launch::worker,
     runtime::HostRuntime,
 };
 
@@ -62,11 +63,9 @@ impl FromStr for Platform {
         };
         let lower = text.to_lowercase();
         let mut parts = lower.strip_prefix("linux/").ok_or_else(invalid)?.split('/');
-        let architecture = match parts.next() {
-            Some("amd64" | "x86_64") => "x86_64",
-            Some("arm64" | "aarch64") => "aarch64",
-            _ => return Err(invalid()),
-        };
+        let named = parts.next().map(worker::rust_name);
+        let (architecture, _) =
+            worker::ARCHITECTURES.iter().find(|(name, _)| Some(*name) == named).ok_or_else(invalid)?;
         let mut platform = Self { architecture: architecture.parse()?, is_musl: false, python: None, node: None };
         for part in parts {
             let has_number =

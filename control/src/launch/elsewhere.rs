@@ -19,7 +19,7 @@ impl HeadStart {
     }
 }
 
-pub fn head_start(_: &crate::home::Home, _: &crate::config::Config, _: Executor) -> Option<HeadStart> {
+pub async fn head_start(_: &crate::home::Home, _: &crate::config::Config, _: Executor) -> Option<HeadStart> {
     None
 }
 
@@ -30,16 +30,9 @@ pub mod native {
         Some(not_linux())
     }
 
-    pub fn start(_: &Order<'_>) -> Result<Started> {
-        Err(not_linux())
-    }
-}
-
-pub mod systemd {
-    pub use super::native::obstacle;
-    use super::*;
-
     pub async fn start(_: &Order<'_>) -> Result<Started> {
         Err(not_linux())
     }
 }
+
+pub use native as systemd;

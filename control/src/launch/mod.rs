@@ -7,29 +7,27 @@ mod facts;
 #[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
 mod kernel;
 mod kubernetes;
+mod leftover;
 mod packing;
 mod pool;
 mod reference;
+mod supply;
 pub mod worker;
 
-use std::{
-    ffi::OsString,
-    fmt,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{ffi::OsString, fmt, time::Duration};
 
 pub use container::{default_image, remove_unused_volumes};
 pub use facts::Inspection;
-use futures_util::{StreamExt, future::BoxFuture};
+use futures_util::future::BoxFuture;
 pub use kubernetes::{SECCOMP_PROFILE, missing_permissions, role};
+pub use leftover::{Leftover, leftover_name, remove_all};
 use openchia_protocol::{
     Digest,
     evidence::{Executor, Runtime},
     limits::Limits,
     wire::{Confinement, Exceeded, Link, Snapshot},
 };
-use serde::{Deserialize, Serialize};
+pub use supply::Supply;
 
 use crate::{
     Error, Fault, Result,
@@ -54,16 +52,22 @@ pub struct Order<'a> {
     pub limits: Limits,
     /// The time limit, with any pauses.
     pub time: Duration,
-    /// Its limit of memory is a bound far above its usual need.
-    pub is_elastic: bool,
-    /// It holds its place while it waits for its children.
-    pub is_parent: bool,
+    pub demand: Demand,
     pub snapshots: &'a [Snapshot],
     pub image: Option<&'a ImageLock>,
     pub default_image: &'a str,
     pub supply: &'a Supply,
     /// Resolved whenever a launcher that uses the host's own files may be tried.
     pub host_runtime: Option<&'a HostRuntime>,
+}
+
+/// How a sandbox will use its place, for a launcher that has only so many.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Demand {
+    /// Its limit of memory is a bound far above its usual need.
+    pub is_elastic: bool,
+    /// It holds its place while it waits for its children.
+    pub is_parent: bool,
 }
 
 /// Whom a container or a pod belongs to, and where it is noted before it is made.
@@ -95,8 +99,7 @@ impl Owner<'_> {
 
     /// Sandboxes that are started ahead give way to those that a run waits for.
     fn make_room(&self, reason: &str) -> Result<()> {
-        self.supply.ok_or_else(|| Error::machine(reason))?.pool.iter().for_each(pool::Pool::make_room);
-        Ok(())
+        self.supply.map(Supply::make_room).ok_or_else(|| Error::machine(reason))
     }
 }
 
@@ -111,67 +114,16 @@ fn image_variables<'a>(entries: impl Iterator<Item = &'a str>) -> Vec<(String, O
 struct LastWords(Vec<u8>);
 
 impl LastWords {
+    const MAX_BYTES: usize = 1024;
+
     fn add(&mut self, more: &[u8]) {
-        self.0.extend(more.iter().take(1024 - self.0.len()));
+        self.0.extend(more.iter().take(Self::MAX_BYTES - self.0.len()));
     }
 }
 
 impl fmt::Display for LastWords {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         String::from_utf8_lossy(&self.0).trim().fmt(f)
-    }
-}
-
-/// Workers that were started before they were needed.
-#[derive(Clone, Default)]
-pub struct Supply {
-    /// One whose start overlaps admission.
-    head_start: Arc<Mutex<Option<kernel::HeadStart>>>,
-    pool: Option<pool::Pool>,
-}
-
-impl Supply {
-    /// Empty if a container is the first to be tried. A failure shows when it is tried in earnest.
-    pub fn with_head_start(home: &Home, config: &Config, choice: choice::Choice) -> Self {
-        let first = choice.candidates(home, config, false).map(|candidates| candidates.to_try[0]);
-        Self {
-            head_start: Arc::new(first.ok().and_then(|executor| kernel::head_start(home, config, executor)).into()),
-            pool: None,
-        }
-    }
-
-    /// The id that the run must have for its worker, which is named already, to serve.
-    pub fn run_id(&self) -> Option<String> {
-        crate::lock(&self.head_start).as_ref()?.run_id()
-    }
-
-    /// For a process with many runs, which keeps `warm` sandboxes of each kind waiting.
-    pub fn for_many_runs(home: &Home, warm: usize) -> Result<Self> {
-        Ok(Self { pool: Some(pool::Pool::new(home, warm)?), ..Self::default() })
-    }
-
-    pub fn is_for_many_runs(&self) -> bool {
-        self.pool.is_some()
-    }
-
-    /// A waiting sandbox of the kind that `key` stands for, or else a new one for this order.
-    async fn start(&self, order: &Order<'_>, key: Digest, is_common: bool, recipe: pool::Recipe) -> Result<Started> {
-        if let Some(pool) = &self.pool
-            && let Some(started) = pool.take(key, is_common, recipe.clone()).await
-        {
-            return Ok(started);
-        }
-        recipe(order.owner()).await
-    }
-
-    pub async fn close(&self) {
-        if let Some(pool) = &self.pool {
-            pool.close().await;
-        }
-    }
-
-    pub fn take_head_start(&self) -> Option<kernel::HeadStart> {
-        crate::lock(&self.head_start).take()
     }
 }
 
@@ -231,54 +183,9 @@ impl Death {
     }
 }
 
-/// Something that outlives a killed host. A process or a unit does not: it ends with the pipe.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Leftover {
-    Container { engine: String, name: String },
-    Pod(kubernetes::Place),
-}
-
-/// The name of a sandbox's container or pod. Its helpers add to it.
-pub fn leftover_name(sandbox: &str) -> String {
-    format!("openchia-{sandbox}")
-}
-
-impl Leftover {
-    /// The address of the engine or the cluster that has it.
-    pub fn keeper(&self) -> &str {
-        match self {
-            Self::Container { engine, .. } => engine,
-            Self::Pod(place) => &place.cluster.server,
-        }
-    }
-
-    pub fn name(&self) -> &str {
-        let (Self::Container { name, .. } | Self::Pod(kubernetes::Place { name, .. })) = self;
-        name
-    }
-
-    pub fn is_of(&self, sandbox: &str) -> bool {
-        format!("{}-", self.name()).starts_with(&(leftover_name(sandbox) + "-"))
-    }
-
-    pub async fn remove(&self) -> Result<()> {
-        match self {
-            Self::Container { engine, name } => container::remove_leftover(engine, name).await,
-            Self::Pod(place) => place.remove().await,
-        }
-    }
-}
-
-/// False if one of them may still be there.
-pub async fn remove_all(leftovers: Vec<Leftover>) -> bool {
-    let removals = futures_util::stream::iter(leftovers).map(|it| async move { it.remove().await.is_ok() });
-    removals.buffer_unordered(8).fold(true, async |all, is_gone| all && is_gone).await
-}
-
 pub async fn start(executor: Executor, order: &Order<'_>) -> Result<Started> {
     match executor {
-        Executor::Native => kernel::native::start(order),
+        Executor::Native => kernel::native::start(order).await,
         Executor::Systemd => kernel::systemd::start(order).await,
         Executor::Container => container::start(order).await,
         Executor::Kubernetes => kubernetes::start(order).await,

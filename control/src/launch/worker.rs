@@ -18,9 +18,15 @@ pub(super) static SOURCE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/work
 
 pub const FILE_NAME: &str = "openchia-worker";
 
-/// Rust's name for what engines and clusters call an architecture.
-pub fn architecture_named(name: &str) -> String {
-    name.replace("amd64", "x86_64").replace("arm64", "aarch64")
+/// Each as Rust names it, and as engines and clusters do.
+pub const ARCHITECTURES: [(&str, &str); 2] = [("x86_64", "amd64"), ("aarch64", "arm64")];
+
+pub fn rust_name(architecture: &str) -> &str {
+    ARCHITECTURES.iter().find(|(_, theirs)| *theirs == architecture).map_or(architecture, |(ours, _)| ours)
+}
+
+pub fn engine_name(architecture: &str) -> &str {
+    ARCHITECTURES.iter().find(|(ours, _)| *ours == architecture).map_or(architecture, |(_, theirs)| theirs)
 }
 
 pub fn carried_bytes(architecture: &str) -> Option<(Digest, &'static [u8])> {

@@ -47,13 +47,12 @@ pub fn rules_digest() -> Digest {
 
 pub fn scan(package: &Package) -> Result<Scan> {
     let (rules, mut findings, mut content) = (rules(), Vec::new(), Vec::new());
-    let (mut meter, mut done) = (Meter::of_bytes("scanning", None), 0);
+    let mut meter = Meter::of_bytes("scanning", None);
     for (name, _) in package.tree.files() {
         let (path, file) = (package.folder.join(name), name.to_string_lossy());
         content.clear();
         File::open(&path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut content)).on("read", &path)?;
-        done += content.len() as u64;
-        meter.show(done, None);
+        meter.add(content.len() as u64);
         let mut found = |severity, rule: &str, at: usize, what: &str| {
             let line = content[..at].iter().filter(|byte| **byte == b'\n').count() as u64 + 1;
             findings.push(Finding { severity, rule: rule.into(), file: file.to_string(), line, what: what.into() });

@@ -61,9 +61,7 @@ impl Reviewed {
         if self.evidence.seal.is_some() && self.summary.ended.is_none() {
             whole["status"] = "unreadable".into();
         }
-        let result =
-            self.summary.result.and_then(|result| serde_json::from_slice(&self.evidence.blobs.read(result).ok()?).ok());
-        whole["result"] = result.unwrap_or_default();
+        whole["result"] = self.summary.result.and_then(|result| self.evidence.blobs.json(result)).unwrap_or_default();
         whole["exchanges"] = json!(self.outward().collect::<Vec<_>>());
         whole
     }

@@ -44,9 +44,10 @@ pub struct FileChange {
     pub diff: String,
 }
 
-pub fn compare(old: &Package, new: &Package) -> Result<Versions> {
+/// Without `with_lines` each file's diff is left empty, since a large one can take a second.
+pub fn compare(old: &Package, new: &Package, with_lines: bool) -> Result<Versions> {
     let (authority, dependencies) = (of_authority(old, new), of_dependencies(old, new)?);
-    Ok(Versions { from: old.id, to: new.id, authority, dependencies, code: of_code(old, new) })
+    Ok(Versions { from: old.id, to: new.id, authority, dependencies, code: of_code(old, new, with_lines) })
 }
 
 /// Every key of either map, with its value in each.
@@ -243,7 +244,7 @@ fn of_dependencies(old: &Package, new: &Package) -> Result<Vec<String>> {
     Ok(changed.collect())
 }
 
-fn of_code(old: &Package, new: &Package) -> Vec<FileChange> {
+fn of_code(old: &Package, new: &Package, with_lines: bool) -> Vec<FileChange> {
     let text = |package: &Package, path: &Path, node: Option<&Node>| match node {
         Some(Node::Link { target }) => Some(format!("a link to {}\n", target.display())),
         Some(Node::File { .. }) => {
@@ -265,14 +266,14 @@ fn of_code(old: &Package, new: &Package) -> Vec<FileChange> {
             }
             _ => "changed",
         };
-        let diff = match text(old, path, was).zip(text(new, path, now)) {
+        let diff = || match text(old, path, was).zip(text(new, path, now)) {
             _ if dependencies::LOCK_FILES.iter().any(|lock| path == Path::new(lock)) => {
                 "(a lock: see the dependencies)\n".into()
             }
             Some((was, now)) => super::difference::unified(&was, &now),
             None => "(not text, or over 4MiB)\n".into(),
         };
-        FileChange { path: path.to_string_lossy().into(), what, diff }
+        FileChange { path: path.to_string_lossy().into(), what, diff: if with_lines { diff() } else { String::new() } }
     };
     changed.filter(|(_, was, now)| was != now).map(describe).collect()
 }

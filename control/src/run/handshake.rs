@@ -107,16 +107,17 @@ async fn attempt(
 }
 
 async fn shake_hands(started: &mut Started, order: &Order<'_>, plan: &Plan) -> Result<Inspection, Failure> {
-    let out_of_turn = |message: Control| Failure::Ended(invalid(Violation::OutOfTurn(message.name())));
     started.sandbox.deliver(order.snapshots).await?;
-    match hear(started, HELLO_PATIENCE, &order.limits).await? {
-        Control::Hello { version: VERSION } => {}
-        Control::Hello { version } => return Err(Failure::Ended(invalid(Violation::Version(version)))),
-        other => return Err(out_of_turn(other)),
+    // A worker on this machine finds its plan waiting. In a pod, the courier would read ahead into it.
+    if started.is_remote {
+        hear_hello(started, &order.limits).await?;
     }
     let env = started.env.iter().chain(&plan.env).cloned().collect();
     let plan = Plan { env, host_paths: started.host_paths.clone(), heartbeats: started.is_remote, ..plan.clone() };
     started.link.send(Control::Prepare(plan.into()));
+    if !started.is_remote {
+        hear_hello(started, &order.limits).await?;
+    }
     let reported = match hear(started, READY_PATIENCE, &order.limits).await? {
         Control::Ready(reported) => reported,
         Control::Refused(refusal) => return Err(explain(refusal, &*started.sandbox, order).into()),
@@ -125,6 +126,18 @@ async fn shake_hands(started: &mut Started, order: &Order<'_>, plan: &Plan) -> R
     let mut inspection = started.sandbox.inspect(&reported).await?;
     inspection.check_floor(&reported, order.config)?;
     Ok(inspection)
+}
+
+async fn hear_hello(started: &mut Started, limits: &Limits) -> Result<(), Failure> {
+    match hear(started, HELLO_PATIENCE, limits).await? {
+        Control::Hello { version: VERSION } => Ok(()),
+        Control::Hello { version } => Err(Failure::Ended(invalid(Violation::Version(version)))),
+        other => Err(out_of_turn(other)),
+    }
+}
+
+fn out_of_turn(message: Control) -> Failure {
+    Failure::Ended(invalid(Violation::OutOfTurn(message.name())))
 }
 
 async fn hear(started: &mut Started, patience: Duration, limits: &Limits) -> Result<Control, Failure> {

@@ -2,8 +2,9 @@
 
 use std::{
     ffi::OsString,
+    io,
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicU64, Ordering},
     },
 };
@@ -13,7 +14,7 @@ use openchia_broker::{Broker, Progress};
 use openchia_protocol::{
     episode::Access,
     evidence::{Ending, Input, MAIN_SANDBOX, Status},
-    manifest::{Manifest, Workdir},
+    manifest::Manifest,
 };
 use tokio::task::JoinHandle;
 
@@ -23,83 +24,32 @@ use super::{
     endings::cannot_write,
     episode::{self, Live},
     handshake::{self, Failure},
+    opening,
     permit::Permit,
     plan,
     session::{self, Attendance},
+    venue::Venue,
 };
 use crate::{
     Error, Fault, Result,
     config::Config,
     home::Home,
-    launch::{self, Order, Supply, choice::Candidates},
+    launch::{self, Demand, Order, Supply, choice::Candidates},
     lock,
     runtime::HostRuntime,
     store::{
         journal::Journal,
+        ledger::Ledger,
         live::{Marker, Note},
     },
     workspace,
 };
 
-/// What is found out before anything is recorded, so that what is missing starts no run.
-pub struct Venue {
-    candidates: Candidates,
-    /// For each part, if a launcher that uses the host's own files may be tried.
-    runtimes: Vec<HostRuntime>,
-    broker: Arc<openchia_broker::Run>,
-}
-
-impl Venue {
-    pub async fn check(home: &Home, config: &Config, request: &Request) -> Result<Self> {
-        let Request { admitted, layers, .. } = request;
-        let package = &admitted.package;
-        check_options(&package.manifest, request)?;
-        let mut candidates = request.site.executor.candidates(home, config, package.image.is_some())?;
-        let uses_host = !candidates.to_try[0].takes_an_image();
-        // Layers and pins are for one runtime, so `auto` must not go on from the host's to an image.
-        if uses_host && (admitted.is_pinned || !layers.is_empty()) {
-            candidates.to_try.retain(|executor| !executor.takes_an_image());
-        }
-        let others = package.manifest.commands().skip(1).map(|words| words[0].as_ref());
-        let programs = [request.command[0].as_os_str()].into_iter().chain(others).filter(|_| uses_host);
-        let runtimes = programs
-            .map(|program| HostRuntime::resolve(home, config, package, layers, program))
-            .collect::<Result<_>>()?;
-
-        let broker = Arc::new(openchia_broker::Run::new(&request.purse, &request.id));
-        let authority = admitted.authority(package.manifest.authority());
-        for name in config.broker.credentials_for(&authority) {
-            let unavailable =
-                |error| Error::input(error).next(format_args!("it is set up in {}", home.config_file.display()));
-            broker.credentials.check(&config.broker, name).await.map_err(unavailable)?;
-        }
-        if !authority.is_empty() {
-            config.broker.egress.extra_roots().map_err(Error::input)?;
-        }
-        if let Some(carried) = request.again.as_ref().and_then(|again| again.predecessor.carried()) {
-            broker.carry(carried);
-        }
-        Ok(Self { candidates, runtimes, broker })
-    }
-}
-
-fn check_options(manifest: &Manifest, request: &Request) -> Result<()> {
-    let is_bare_command = request.admitted.package.is_bare_command();
-    let wants_workspace = manifest.episodes.iter().any(|episode| episode.workspace != Access::None);
-    let (cause, next) = match request.workspace.is_some() {
-        true if manifest.workdir != Workdir::Package && !is_bare_command => {
-            ("this package's own copy is in /workspace", "remove `workdir` from openchia.yaml, or --workspace")
-        }
-        true if !manifest.episodes.is_empty() && !wants_workspace => {
-            ("no Episode asks for the workspace", "give one `workspace: write`")
-        }
-        false if wants_workspace => ("this package works on a git repository", "name one with --workspace DIR"),
-        _ if request.step.is_some() && manifest.episodes.is_empty() => {
-            ("only Episodes have rounds to pause after", "leave out --step")
-        }
-        _ => return Ok(()),
-    };
-    Err(Error::input(cause).next(next))
+/// Where a run is written down.
+pub struct Records {
+    pub journal: Arc<Journal>,
+    pub marker: Marker,
+    pub ledger: Ledger,
 }
 
 pub struct Stage {
@@ -108,6 +58,7 @@ pub struct Stage {
     pub request: Request,
     pub journal: Arc<Journal>,
     pub marker: Marker,
+    pub ledger: Ledger,
     pub permit: Permit,
     pub progress: Arc<dyn Fn(Progress) + Send + Sync>,
     pub tree: episode::Shared,
@@ -117,6 +68,9 @@ pub struct Stage {
     candidates: Mutex<Candidates>,
     runtimes: Vec<HostRuntime>,
     broker: Arc<openchia_broker::Run>,
+    begun: OnceLock<Result<()>>,
+    /// Whom to tell once it has begun.
+    tell: Mutex<Option<Box<dyn FnOnce() + Send>>>,
     launches: AtomicU64,
     removals: Mutex<Vec<JoinHandle<bool>>>,
 }
@@ -139,7 +93,7 @@ impl Stage {
         config: &Config,
         request: Request,
         Venue { candidates, runtimes, broker }: Venue,
-        (journal, marker): (Arc<Journal>, Marker),
+        Records { journal, marker, ledger }: Records,
         supply: &Supply,
         console: &mut Console,
     ) -> Arc<Self> {
@@ -156,10 +110,13 @@ impl Stage {
             request,
             journal,
             marker,
+            ledger,
             supply: supply.clone(),
             candidates: candidates.into(),
             runtimes,
             broker,
+            begun: OnceLock::new(),
+            tell: console.started.take().into(),
             launches: 0.into(),
             removals: Mutex::default(),
         })
@@ -167,6 +124,12 @@ impl Stage {
 
     pub fn manifest(&self) -> &Manifest {
         &self.request.admitted.package.manifest
+    }
+
+    /// Writes the first record, if that has not been tried yet. It must come before any other.
+    pub fn begin(&self) -> Result<()> {
+        let tell = |()| lock(&self.tell).take().into_iter().for_each(|tell| tell());
+        self.begun.get_or_init(|| opening::record_start(self).map(tell)).clone()
     }
 
     /// Runs the first sandbox, and with it all that it starts. Also says why, if it could not be started.
@@ -182,9 +145,16 @@ impl Stage {
         };
         let (ending, refusal) = match self.manifest().episodes.is_empty() {
             true => self.host(role, console).await,
-            false => episode::root(role, console).await,
+            false => match self.begin() {
+                Ok(()) => episode::root(role, console).await,
+                Err(error) => failed(error),
+            },
         };
-        let delivered = self.workspace.as_ref().map_or(Ok(()), |workspace| workspace.deliver(&self.journal));
+        let delivered = self
+            .workspace
+            .as_ref()
+            .filter(|_| self.begin().is_ok())
+            .map_or(Ok(()), |workspace| workspace.deliver(&self.journal));
         if self.workspace.is_some() || !self.manifest().episodes.is_empty() {
             let _ = std::fs::remove_dir_all(self.journal.run.scratch());
         }
@@ -200,10 +170,6 @@ impl Stage {
             .as_ref()
             .map_or(Access::None, |_| part.episode.map_or(Access::Write, |episode| episode.workspace));
         let workspace = self.workspace.as_ref().filter(|_| access != Access::None);
-        let failed = |error: Error| {
-            let status = if error.fault == Fault::Lost { Status::Interrupted } else { Status::Failed };
-            (Ending::because(status, error.in_full()), Some(error))
-        };
         match workspace.filter(|_| part.episode.is_some()).map(|workspace| workspace.diff_input()).transpose() {
             Ok(diff) => role.inputs.extend(diff),
             Err(error) => return failed(error),
@@ -217,6 +183,9 @@ impl Stage {
         );
         let number = self.launches.fetch_add(1, Ordering::Relaxed);
         let name = if number == 0 { self.request.id.clone() } else { format!("{}-{number}", self.request.id) };
+        let is_parent = part
+            .episode
+            .is_some_and(|own| self.manifest().episodes.iter().any(|it| it.parent.as_ref() == Some(&own.local_id)));
         let order = Order {
             home: &self.home,
             config: &self.config,
@@ -224,21 +193,19 @@ impl Stage {
             name: &name,
             limits,
             time: plan.time,
-            is_elastic: self.request.is_elastic,
-            is_parent: part
-                .episode
-                .is_some_and(|own| self.manifest().episodes.iter().any(|it| it.parent.as_ref() == Some(&own.local_id))),
+            demand: Demand { is_elastic: self.request.is_elastic, is_parent },
             snapshots: &plan.snapshots,
             image: admitted.package.image.as_ref(),
             default_image: &self.request.site.default_image,
             supply: &self.supply,
             host_runtime: self.runtimes.get(role.part),
         };
-        // The host has nothing else to do while the first worker builds its sandbox, so it syncs then.
-        let establishing = context
-            .is_first()
-            .then(|| self.journal.clone())
-            .map(|journal| tokio::task::spawn_blocking(move || journal.establish()));
+        // While the first worker builds its sandbox, the run's first record is written and synced.
+        let establishing = context.is_first().then(|| self.clone()).map(|stage| {
+            tokio::task::spawn_blocking(move || {
+                stage.begin().map_err(io::Error::other).and_then(|()| stage.journal.establish())
+            })
+        });
         let candidates = lock(&self.candidates).clone();
         let launched = {
             let stop = std::pin::pin!(session::stop_request(&mut console.stops, &context));
@@ -305,4 +272,9 @@ impl Stage {
         let removals = std::mem::take(&mut *lock(&self.removals));
         futures_util::future::join_all(removals).await.into_iter().all(|removed| removed.unwrap_or(false))
     }
+}
+
+fn failed(error: Error) -> (Ending, Option<Error>) {
+    let status = if error.fault == Fault::Lost { Status::Interrupted } else { Status::Failed };
+    (Ending::because(status, error.in_full()), Some(error))
 }

@@ -70,7 +70,7 @@ impl HostRuntime {
     ) -> Result<Self> {
         let mut resolver = Resolver { package, trees: system_trees()?, programs: Vec::new() };
         for tree in &config.host.runtimes {
-            resolver.expose(fs::canonicalize(tree).on("find the runtime", tree)?);
+            resolver.expose(find_listed(tree)?);
             resolver.expose(tree.clone());
             let own = if tree.is_file() { tree.with_file_name("") } else { tree.clone() };
             resolver
@@ -96,6 +96,12 @@ impl HostRuntime {
             self.trees.iter().filter(|tree| !tree.is_symlink()).map(|tree| tree.display().to_string()).collect();
         Ok(Runtime::Host { files: libraries::digests(home, &self.executable)?, observed })
     }
+}
+
+/// Where an entry of `openchia.runtimes` leads.
+pub fn find_listed(tree: &Path) -> Result<PathBuf> {
+    let found = fs::canonicalize(tree).on("find the runtime", tree);
+    found.map_err(|error| error.next("install it, or take it out of openchia.runtimes in config.yaml"))
 }
 
 fn system_trees() -> Result<Vec<PathBuf>> {

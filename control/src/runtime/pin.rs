@@ -44,8 +44,8 @@ pub async fn digest(home: &Home, config: &Config, site: &Site, package: &Package
 
 /// Only files whose inode, size or change time differs from last time are read.
 fn add_tree(home: &Home, hasher: &mut Hasher, tree: PathBuf) -> Result<()> {
-    let (mut digests, mut meter, mut done) =
-        (Digests::new(home, &tree), Meter::of_bytes(format!("checking {}", tree.display()), None), 0);
+    let (mut digests, mut meter) =
+        (Digests::new(home, &tree), Meter::of_bytes(format!("checking {}", tree.display()), None));
     let mut ahead: Vec<_> = fs::symlink_metadata(&tree).map(|found| (tree, found)).into_iter().collect();
     while let Some((path, found)) = ahead.pop() {
         hasher.field(path.as_os_str().as_encoded_bytes());
@@ -62,8 +62,7 @@ fn add_tree(home: &Home, hasher: &mut Hasher, tree: PathBuf) -> Result<()> {
         } else {
             let digest = found.is_file().then(|| digests.of(&path, &found).ok()).flatten().unwrap_or_default();
             hasher.field(if is_executable(&found) { "executable" } else { "file" }).field(digest.0);
-            done += found.len();
-            meter.show(done, None);
+            meter.add(found.len());
         }
     }
     digests.save();

@@ -268,8 +268,7 @@ impl Service {
         let (run, Offset(offset)) = (self.stored(&run)?, offset.unwrap_or_default());
         let stream = stream.as_deref().unwrap_or("stdout").parse().map_err(Error::input)?;
         blocking(move || {
-            let named =
-                episode.map(|name| self.kept(&run)?.sandbox_named(Some(&name)).map(String::from)).transpose()?;
+            let named = episode.map(|name| self.kept(&run)?.sandbox_named(&name)).transpose()?;
             Ok(Piece::read(
                 logs::unread(
                     &run,

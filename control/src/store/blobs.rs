@@ -296,6 +296,10 @@ impl Blobs {
         self.read(Blob { digest, bytes: u64::from(digest != Digest::of([])) })
     }
 
+    pub fn json(&self, blob: Blob) -> Option<serde_json::Value> {
+        serde_json::from_slice(&self.read(blob).ok()?).ok()
+    }
+
     pub fn read(&self, blob: Blob) -> Result<Vec<u8>> {
         let mut content = Vec::new();
         self.open(blob)?.read_to_end(&mut content)?;

@@ -84,7 +84,7 @@ pub struct RunRow {
 
 keywords!(Grouping, "a grouping" { Day = "day", Package = "package", Model = "model" });
 
-#[derive(Serialize)]
+#[derive(Serialize, schemars::JsonSchema)]
 pub struct StatsRow {
     pub by: Grouping,
     pub group: String,

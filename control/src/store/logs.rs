@@ -31,9 +31,8 @@ impl Kept {
         Ok(Arc::new(Self { summary, outputs, blobs: Blobs::of_run(&run.folder)? }))
     }
 
-    /// Without a child's name it is the first sandbox.
-    pub fn sandbox_named(&self, child: Option<&str>) -> Result<&str> {
-        child.map_or(Ok(MAIN_SANDBOX), |name| Ok(&episode_named(&self.summary, name)?.sandbox))
+    pub fn sandbox_named(&self, child: &str) -> Result<String> {
+        Ok(episode_named(&self.summary, child)?.sandbox.clone())
     }
 
     pub fn output(&self, path: &str, offset: u64) -> Option<Result<Box<dyn Read + Send>>> {
@@ -41,7 +40,7 @@ impl Kept {
     }
 
     pub fn result(&self, most_bytes: u64) -> Option<serde_json::Value> {
-        serde_json::from_slice(&self.blobs.read(self.summary.result.filter(|it| it.bytes <= most_bytes)?).ok()?).ok()
+        self.blobs.json(self.summary.result.filter(|it| it.bytes <= most_bytes)?)
     }
 }
 

@@ -44,11 +44,12 @@ async fn recover_all(home: &Home, config: &Config) -> Result<()> {
 }
 
 async fn recover_run(home: &Home, config: &Config, id: &str, marker: Marker) -> Result<()> {
-    if !marker.notes().any(|note| matches!(note, Note::Recovering)) {
+    let notes: Vec<_> = marker.notes().collect();
+    if !notes.iter().any(|note| matches!(note, Note::Recovering)) {
         // On a full disk, what follows may still make room.
         let _ = marker.note(&Note::Recovering);
     }
-    if !marker.notes().any(|note| matches!(note, Note::Sealed)) {
+    if !notes.iter().any(|note| matches!(note, Note::Sealed)) {
         seal_remains(StoredRun::at(home, id), &Ledger::open(home, config).await?)?;
         marker.note(&Note::Sealed)?;
     }

@@ -10,6 +10,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         exchanges.add(&record);
         summary.add(record);
     }
-    exchanges.0.values().for_each(|exchange| drop(exchange.charge()));
+    exchanges.0.values().for_each(|exchange| _ = exchange.charge());
     drop((summary.carried().total(), openchia::review::overview(&summary)));
 });

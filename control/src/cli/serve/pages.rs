@@ -27,9 +27,11 @@ fn respond(page: Result<String, Problem>) -> Response {
 }
 
 pub async fn runs(State(service): State<Arc<Service>>) -> Response {
-    let listing =
-        tokio::task::spawn_blocking(move || Index::open(&service.home)?.runs(&Filter::default(), Some(MAX_RUNS)));
-    let rows = listing.await.expect("it does not panic").map(|runs| runs.iter().map(run_cells).collect::<Vec<_>>());
+    let list = move || {
+        let runs = Index::open(&service.home)?.runs(&Filter::default(), Some(MAX_RUNS))?;
+        Ok::<Vec<_>, openchia::Error>(runs.iter().map(|run| run_cells(&service.home, run)).collect())
+    };
+    let rows = tokio::task::spawn_blocking(list).await.expect("it does not panic");
     respond(rows.map(|rows| report::listing(&RUN_TITLES, &rows)).map_err(Into::into))
 }
 

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::{
     Error, Result,
-    launch::{Leftover, Owner, worker::architecture_named},
+    launch::{Leftover, Owner, worker::rust_name},
     store::live::Note,
 };
 
@@ -125,7 +125,7 @@ impl Engine {
             api,
             address: address.into(),
             is_podman: version.components.iter().flatten().any(|component| component.name.contains("Podman")),
-            architecture: architecture_named(&version.arch.unwrap_or_default()),
+            architecture: rust_name(&version.arch.unwrap_or_default()).into(),
             version: version.version.unwrap_or_default(),
         })
     }

@@ -15,9 +15,7 @@ use tokio::{runtime::Handle, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::login::{self, log_in};
-use crate::{
-    Error, Fault, Result, home::random_bytes, launch::worker::architecture_named, terminal::note_rarely, threads,
-};
+use crate::{Error, Fault, Result, home::random_bytes, launch::worker::rust_name, terminal::note_rarely, threads};
 
 /// How long one call may take.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -144,7 +142,7 @@ impl Cluster {
         let about = cluster.call(Method::GET, "/version", None).await.map_err(cluster.failed("give its version"))?;
         let text = |key: &str| about[key].as_str().unwrap_or_default();
         (cluster.version, cluster.architecture) =
-            (text("gitVersion").into(), architecture_named(text("platform").trim_start_matches("linux/")));
+            (text("gitVersion").into(), rust_name(text("platform").trim_start_matches("linux/")).into());
         Ok(cluster)
     }
 

@@ -23,7 +23,7 @@ use openchia_protocol::{Digest, layout, limits::SomeLimits};
 pub use pod::Place;
 use spec::{ARCHITECTURE_LABEL, Shape};
 
-use super::{Order, Owner, Started, pool::Recipe, worker};
+use super::{Demand, Order, Owner, Started, pool::Recipe, worker};
 use crate::{
     Error, Result,
     config::Config,
@@ -53,47 +53,37 @@ async fn locate(config: &Config) -> Result<(Arc<Cluster>, String)> {
 }
 
 impl Kind {
-    /// For a sandbox with the usual limits, and no files.
-    async fn new(config: &Config, image: Image) -> Result<Self> {
+    /// Without an order, it has the usual limits and no files.
+    async fn new(config: &Config, image: Image, order: Option<&Order<'_>>) -> Result<Self> {
         let ((cluster, namespace), settings) = (locate(config).await?, config.host.kubernetes.clone());
         // Nodes cannot be listed with a Role, and most are like their API server.
-        let selected = settings.node_selector.get(ARCHITECTURE_LABEL).map(|name| worker::architecture_named(name));
-        let architecture = selected.as_ref().unwrap_or(&cluster.architecture);
+        let selected = settings.node_selector.get(ARCHITECTURE_LABEL).map(|name| worker::rust_name(name));
+        let architecture = selected.unwrap_or(&cluster.architecture);
         let (worker, program) = worker::carried_bytes(architecture).ok_or_else(|| {
             Error::machine(format_args!("this openchia has no worker for {architecture} nodes")).next(format_args!(
                 "install a release, which has both; or set {ARCHITECTURE_LABEL} in openchia.kubernetes.node_selector"
             ))
         })?;
-        let limits = SomeLimits::default().settle(&config.host.limits);
+        let usual = SomeLimits::default().settle(&config.host.limits);
+        let (limits, demand) = order.map_or((usual, Demand::default()), |order| (order.limits, order.demand));
+        let stay = order.map(|order| order.time + super::TRANSFER_ALLOWANCE).unwrap_or_default();
+        let filled = order.into_iter().flat_map(|order| order.snapshots).map(sandbox::place_of);
         let shape = Shape {
-            usual_memory: limits.memory,
-            architecture: if architecture == "x86_64" { "amd64" } else { "arm64" },
+            usual_memory: if demand.is_elastic { usual.memory } else { limits.memory },
+            architecture: worker::engine_name(architecture).into(),
             limits,
-            deadline: settings.start_timeout().0 + sandbox::MAX_WAIT_IN_POOL,
-            places: [layout::INPUTS.into()].into(),
+            deadline: settings.start_timeout().0 + sandbox::MAX_WAIT_IN_POOL + stay,
+            places: filled.chain([layout::INPUTS]).map(Into::into).collect(),
             settings,
         };
-        Ok(Self {
-            cluster,
-            namespace,
-            image,
-            shape,
-            is_parent: false,
-            worker,
-            stub: worker::stub_of(program)?,
-            program,
-        })
+        let (is_parent, stub) = (demand.is_parent, worker::stub_of(program)?);
+        Ok(Self { cluster, namespace, image, shape, is_parent, worker, stub, program })
     }
 }
 
 pub async fn start(order: &Order<'_>) -> Result<Started> {
     let image = Image::new(order.config, order.image_reference(), order.image.map(|lock| lock.digest))?;
-    let mut kind = Kind::new(order.config, image).await?;
-    kind.shape.limits = order.limits;
-    kind.shape.deadline += order.time + super::TRANSFER_ALLOWANCE;
-    kind.is_parent = order.is_parent;
-    kind.shape.usual_memory = if order.is_elastic { kind.shape.usual_memory } else { order.limits.memory };
-    kind.shape.places.extend(order.snapshots.iter().map(|snapshot| sandbox::place_of(snapshot).into()));
+    let kind = Kind::new(order.config, image, Some(order)).await?;
 
     // The files come later, so a waiting pod serves any package.
     let image = (order.image_reference(), order.image.map(|lock| lock.digest), kind.image.may_pull);
@@ -115,7 +105,7 @@ pub async fn image_digest(home: &Home, config: &Config, reference: &str) -> Resu
     if let Some(digest) = image.digest {
         return Ok(digest);
     }
-    let (kind, name) = (Kind::new(config, image).await?, random_id());
+    let (kind, name) = (Kind::new(config, image, None).await?, random_id());
     let marker = Marker::create(home, &name)?;
     let owner = Owner { home, marker: &marker, name: &name, supply: Some(&Default::default()) };
     let running = pending::start(&kind, owner).await?;

@@ -60,9 +60,9 @@ pub async fn load(kind: &Kind, running: Running) -> Result<Started> {
     let Pipe { mut prologue, frames, mut from_pod, last_words, pump } = match pipe::open(&pod).await {
         Ok(pipe) => pipe,
         Err(trouble) => {
-            let error = match status::phase(pod.read().await.unwrap_or(Some(running.shown)).as_ref()) {
-                Phase::Lost(cause) => Error::new(Fault::Lost, cause),
-                _ => pod.cluster.failed("run a command in the pod")(trouble),
+            let error = match status::taken_away(pod.read().await.unwrap_or(Some(running.shown)).as_ref()) {
+                Some(cause) => Error::new(Fault::Lost, cause),
+                None => pod.cluster.failed("run a command in the pod")(trouble),
             };
             let _ = pod.remove().await;
             return Err(error);
@@ -138,10 +138,10 @@ impl Sandbox for InPod {
         async {
             let Running { pod, asked, .. } = &self.running;
             let shown = pod.read().await.map_err(pod.cluster.failed("show a pod"))?;
-            let shown = match (status::phase(shown.as_ref()), shown) {
-                (Phase::Lost(cause), _) => return Err(Error::new(Fault::Lost, cause)),
-                (_, shown) => shown.unwrap_or_default(),
-            };
+            if let Some(cause) = status::taken_away(shown.as_ref()) {
+                return Err(Error::new(Fault::Lost, cause));
+            }
+            let shown = shown.unwrap_or_default();
             let mut found = spec::check(asked, &shown, &self.limits, reported)?;
             found.note(
                 Source::Inspected,

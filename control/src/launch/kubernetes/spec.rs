@@ -29,7 +29,7 @@ const USER: u32 = 65534;
 pub struct Shape {
     pub settings: Kubernetes,
     /// As Kubernetes names it.
-    pub architecture: &'static str,
+    pub architecture: String,
     pub limits: Limits,
     /// What the scheduler sets aside.
     pub usual_memory: Size,
@@ -76,7 +76,7 @@ impl Shape {
 
         let mut selector = settings.node_selector.clone();
         selector.extend(
-            [(ARCHITECTURE_LABEL, self.architecture), ("kubernetes.io/os", "linux")]
+            [(ARCHITECTURE_LABEL, &*self.architecture), ("kubernetes.io/os", "linux")]
                 .map(|(key, value)| (key.into(), value.into())),
         );
         // A mesh has no traffic to carry here, and a sandbox that waits for its model is not idle.
@@ -177,7 +177,7 @@ mod tests {
         let limits = openchia_protocol::limits::SomeLimits::default().settle(&Default::default());
         let shape = Shape {
             settings: Kubernetes::default(),
-            architecture: "amd64",
+            architecture: "amd64".into(),
             limits,
             usual_memory: limits.memory,
             deadline: Duration::ZERO,

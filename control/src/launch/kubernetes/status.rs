@@ -45,7 +45,7 @@ fn explained(state: &Value) -> String {
 }
 
 /// The cluster's own doing, which has nothing to do with what the pod ran.
-fn taken_away(pod: Option<&Value>) -> Option<String> {
+pub fn taken_away(pod: Option<&Value>) -> Option<String> {
     let Some(pod) = pod else { return Some("its pod was deleted".into()) };
     let disruption = Some(condition(pod, "DisruptionTarget")).filter(|it| it["status"] == "True");
     let reason = Some(&pod["status"]).filter(|status| status["reason"].is_string()).or(disruption);
@@ -54,7 +54,10 @@ fn taken_away(pod: Option<&Value>) -> Option<String> {
 }
 
 pub fn phase(pod: Option<&Value>) -> Phase {
-    let (Some(pod), None) = (pod, taken_away(pod)) else { return Phase::Lost(taken_away(pod).unwrap_or_default()) };
+    if let Some(cause) = taken_away(pod) {
+        return Phase::Lost(cause);
+    }
+    let pod = pod.expect("a missing pod was taken away");
     let states = [SANDBOX, COURIER].map(|container| state(pod, container));
     if let Some(ended) = states.iter().map(|state| &state["terminated"]).find(|ended| ended.is_object()) {
         return Phase::Broken(format!("{} (exit code {})", explained(ended), ended["exitCode"]));

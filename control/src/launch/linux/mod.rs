@@ -12,9 +12,9 @@ use openchia_protocol::{
     limits::SomeLimits,
     wire::{Link, Side},
 };
-use tokio::{io::AsyncReadExt, net::unix::pipe};
+use tokio::{io::AsyncReadExt, net::unix::pipe, task::JoinHandle};
 
-use super::{Order, Sandbox, Started, worker::Worker};
+use super::{LastWords, Order, Sandbox, Started, worker::Worker};
 use crate::{
     Result,
     config::Config,
@@ -23,22 +23,29 @@ use crate::{
 
 /// A worker that is starting before it is known what it will run. Dropped, it exits.
 pub enum HeadStart {
-    Native(native::Spawned),
-    Systemd(systemd::Ordered),
+    /// Spawning blocks until the worker is loaded, so a thread does it.
+    Native(JoinHandle<Result<native::Spawned>>),
+    /// A failure is kept, since a manager that does not answer would take as long again.
+    Systemd(Result<Box<systemd::Ordered>>),
 }
 
 impl HeadStart {
     pub fn run_id(&self) -> Option<String> {
-        if let Self::Systemd(ordered) = self { Some(ordered.name.clone()) } else { None }
+        if let Self::Systemd(Ok(ordered)) = self { Some(ordered.name.clone()) } else { None }
     }
 }
 
-pub fn head_start(home: &Home, config: &Config, executor: Executor) -> Option<HeadStart> {
+pub async fn head_start(home: &Home, config: &Config, executor: Executor) -> Option<HeadStart> {
     match executor {
-        Executor::Native => native::spawn(home, config).ok().map(HeadStart::Native),
+        Executor::Native => {
+            let (home, config) = (home.clone(), config.clone());
+            Some(HeadStart::Native(tokio::task::spawn_blocking(move || native::spawn(&home, &config))))
+        }
         Executor::Systemd => {
             let limits = SomeLimits::default().settle(&config.host.limits);
-            systemd::Ordered::place(home, config, &random_id(), limits, limits.time.0).ok().map(HeadStart::Systemd)
+            Some(HeadStart::Systemd(
+                systemd::Ordered::place(home, config, &random_id(), limits, limits.time.0).await.map(Box::new),
+            ))
         }
         _ => None,
     }
@@ -48,9 +55,9 @@ pub fn head_start(home: &Home, config: &Config, executor: Executor) -> Option<He
 struct WorkerEnds(OwnedFd, OwnedFd, OwnedFd);
 
 /// The worker's stderr. It closes when the last process of the sandbox is gone.
-struct LastWords(pipe::Receiver);
+struct Stderr(pipe::Receiver);
 
-fn pipes() -> io::Result<(Link, LastWords, WorkerEnds)> {
+fn pipes() -> io::Result<(Link, Stderr, WorkerEnds)> {
     let ((its_input, to_worker), (from_worker, its_output), (errors, its_errors)) =
         (io::pipe()?, io::pipe()?, io::pipe()?);
     // Fewer wake-ups for large bodies. A user who is over the kernel's quota keeps the default.
@@ -61,15 +68,15 @@ fn pipes() -> io::Result<(Link, LastWords, WorkerEnds)> {
         pipe::Sender::from_owned_fd(to_worker.into())?,
     );
     let ends = WorkerEnds(its_input.into(), its_output.into(), its_errors.into());
-    Ok((link, LastWords(pipe::Receiver::from_owned_fd(errors.into())?), ends))
+    Ok((link, Stderr(pipe::Receiver::from_owned_fd(errors.into())?), ends))
 }
 
-impl LastWords {
+impl Stderr {
     /// `None` if something still holds the pipe after `patience`.
     async fn until_closed(&mut self, patience: Duration) -> Option<String> {
-        let mut words = Vec::new();
-        tokio::time::timeout(patience, (&mut self.0).take(1024).read_to_end(&mut words)).await.ok()?.ok()?;
-        Some(String::from_utf8_lossy(&words).trim().into())
+        let (mut start, mut words) = ((&mut self.0).take(LastWords::MAX_BYTES as u64), LastWords::default());
+        tokio::time::timeout(patience, start.read_to_end(&mut words.0)).await.ok()?.ok()?;
+        Some(words.to_string())
     }
 }
 

@@ -16,7 +16,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{LastWords, WorkerEnds, inspect};
+use super::{Stderr, WorkerEnds, inspect};
 use crate::{
     Error, Result,
     config::Config,
@@ -26,7 +26,7 @@ use crate::{
 
 struct Native {
     keeper: Child,
-    last_words: LastWords,
+    stderr: Stderr,
     limits: Limits,
 }
 
@@ -39,12 +39,12 @@ pub struct Spawned {
     worker: Worker,
     link: Link,
     keeper: Child,
-    last_words: LastWords,
+    stderr: Stderr,
 }
 
 pub fn spawn(home: &Home, config: &Config) -> Result<Spawned> {
     let worker = Worker::for_this_machine(home, config)?;
-    let (link, last_words, WorkerEnds(input, output, errors)) = super::pipes()?;
+    let (link, stderr, WorkerEnds(input, output, errors)) = super::pipes()?;
     let mut command = Command::new(&worker.file);
     // In a group of its own, Ctrl-C reaches only the host, which then ends the run in order.
     command.arg("native").env_clear().process_group(0).stdin(input).stdout(output).stderr(errors);
@@ -52,15 +52,16 @@ pub fn spawn(home: &Home, config: &Config) -> Result<Spawned> {
         Error::machine(format_args!("cannot start {}: {error}", worker.file.display()))
             .next("put OPENCHIA_HOME where programs may run")
     })?;
-    Ok(Spawned { worker, link, keeper, last_words })
+    Ok(Spawned { worker, link, keeper, stderr })
 }
 
-pub fn start(order: &Order<'_>) -> Result<Started> {
-    let Spawned { worker, link, keeper, last_words } = match order.supply.take_head_start() {
-        Some(super::HeadStart::Native(spawned)) => spawned,
-        _ => spawn(order.home, order.config)?,
+pub async fn start(order: &Order<'_>) -> Result<Started> {
+    let ahead = match order.supply.take_head_start() {
+        Some(super::HeadStart::Native(spawning)) => spawning.await.expect("spawning does not panic").ok(),
+        _ => None,
     };
-    super::started(order, &worker, link, Box::new(Native { keeper, last_words, limits: order.limits }))
+    let Spawned { worker, link, keeper, stderr } = ahead.map_or_else(|| spawn(order.home, order.config), Ok)?;
+    super::started(order, &worker, link, Box::new(Native { keeper, stderr, limits: order.limits }))
 }
 
 impl Sandbox for Native {
@@ -71,7 +72,7 @@ impl Sandbox for Native {
 
     fn cause_of_death(&mut self) -> BoxFuture<'_, Death> {
         async {
-            let words = self.last_words.until_closed(Duration::from_secs(1)).await.filter(|words| !words.is_empty());
+            let words = self.stderr.until_closed(Duration::from_secs(1)).await.filter(|words| !words.is_empty());
             Death::Other(words.unwrap_or_else(|| "it was killed".into()))
         }
         .boxed()

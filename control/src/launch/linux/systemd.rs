@@ -13,16 +13,14 @@ use openchia_protocol::{
     limits::{Ceiling, Limits},
     wire::{Confinement, Exceeded, Link, OUT_OF_MEMORY},
 };
-use tokio::sync::oneshot;
 use zbus::{Connection, Fd, OwnedVariant, Variant};
 
-use super::{HeadStart, LastWords, WorkerEnds, inspect};
+use super::{HeadStart, Stderr, WorkerEnds, inspect};
 use crate::{
     Error, Result,
     config::Config,
     home::Home,
     launch::{Death, Inspection, Order, Sandbox, Started, TRANSFER_ALLOWANCE, facts::status_field, worker::Worker},
-    threads::on_own_thread,
 };
 
 const SYSTEMD: &str = "org.freedesktop.systemd1";
@@ -38,8 +36,7 @@ struct Unit {
 struct Service {
     unit: Unit,
     keeper: Option<u32>,
-    _keep: oneshot::Sender<()>,
-    last_words: LastWords,
+    stderr: Stderr,
     limits: Limits,
 }
 
@@ -73,64 +70,44 @@ fn refused(error: zbus::Error) -> Error {
         .next("check it with `systemctl status`, with --user unless you are root")
 }
 
-/// A unit that the manager is being asked for.
+/// A unit that the manager has accepted, and is starting.
 pub struct Ordered {
     pub name: String,
-    terms: (Limits, Duration),
+    time: Duration,
     placed: Instant,
     worker: Worker,
     link: Link,
-    last_words: LastWords,
-    answer: oneshot::Receiver<Result<(Unit, Option<u32>)>>,
-    /// The connection lives as long as this does.
-    keep: oneshot::Sender<()>,
+    service: Service,
 }
 
 impl Ordered {
-    /// Talks to the manager on a thread of its own, so that the caller can go on admitting the package.
-    pub fn place(home: &Home, config: &Config, name: &str, limits: Limits, time: Duration) -> Result<Self> {
-        let (worker, (link, last_words, ends)) = (Worker::for_this_machine(home, config)?, super::pipes()?);
-        let ((tell, answer), (keep, is_kept)) = (oneshot::channel(), oneshot::channel());
-        let (own, program) = (name.to_owned(), worker.file.display().to_string());
-        drop(on_own_thread(async move || {
-            let asked = async {
-                let unit = start_unit(&own, &program, ends, limits, time).await?;
-                // Asked now, when it costs nothing. It is zero if the manager has not got that far.
-                let keeper = unit.property("MainPID").await.ok().filter(|pid| *pid != 0);
-                Ok((unit, keeper))
-            };
-            let _ = tell.send(asked.await);
-            Ok(is_kept.await)
-        }));
-        Ok(Self {
-            name: name.into(),
-            terms: (limits, time),
-            placed: Instant::now(),
-            worker,
-            link,
-            last_words,
-            answer,
-            keep,
-        })
+    pub async fn place(home: &Home, config: &Config, name: &str, limits: Limits, time: Duration) -> Result<Self> {
+        let (worker, (link, stderr, ends)) = (Worker::for_this_machine(home, config)?, super::pipes()?);
+        let unit = start_unit(name, &worker.file.display().to_string(), ends, limits, time).await?;
+        // Asked now, when it costs nothing. It is zero if the manager has not got that far.
+        let keeper = unit.property("MainPID").await.ok().filter(|pid| *pid != 0);
+        let service = Service { unit, keeper, stderr, limits };
+        Ok(Self { name: name.into(), time, placed: Instant::now(), worker, link, service })
+    }
+
+    fn fits(&self, order: &Order<'_>) -> bool {
+        (self.service.limits, self.time) == (order.limits, order.time) && self.placed.elapsed() < HEAD_START_KEEPS
     }
 }
 
 pub async fn start(order: &Order<'_>) -> Result<Started> {
-    let is_fit =
-        |ordered: &Ordered| ordered.terms == (order.limits, order.time) && ordered.placed.elapsed() < HEAD_START_KEEPS;
-    let Ordered { worker, link, last_words, answer, keep, .. } = match order.supply.take_head_start() {
-        Some(HeadStart::Systemd(ordered)) if is_fit(&ordered) => ordered,
+    let place = async |name: &str| Ordered::place(order.home, order.config, name, order.limits, order.time).await;
+    let Ordered { worker, link, service, .. } = match order.supply.take_head_start() {
+        Some(HeadStart::Systemd(Err(error))) => return Err(error),
+        Some(HeadStart::Systemd(Ok(ordered))) if ordered.fits(order) => *ordered,
         // It may have the same name, and takes a moment to go.
-        Some(_) => Ordered::place(order.home, order.config, &format!("{}-0", order.name), order.limits, order.time)?,
-        None => Ordered::place(order.home, order.config, order.name, order.limits, order.time)?,
+        Some(unfit) => {
+            drop(unfit);
+            place(&format!("{}-0", order.name)).await?
+        }
+        None => place(order.name).await?,
     };
-    let (unit, keeper) = answer.await.map_err(|_| Error::machine("no thread could be started to ask systemd"))??;
-    super::started(
-        order,
-        &worker,
-        link,
-        Box::new(Service { unit, keeper, last_words, limits: order.limits, _keep: keep }),
-    )
+    super::started(order, &worker, link, Box::new(service))
 }
 
 async fn start_unit(
@@ -242,7 +219,7 @@ impl Sandbox for Service {
 
     fn cause_of_death(&mut self) -> BoxFuture<'_, Death> {
         async {
-            let words = self.last_words.until_closed(Duration::from_secs(1)).await.unwrap_or_default();
+            let words = self.stderr.until_closed(Duration::from_secs(1)).await.unwrap_or_default();
             let status: i32 = self.unit.property("ExecMainStatus").await.unwrap_or_default();
             match self.unit.property::<String>("Result").await.as_deref() {
                 Ok("oom-kill") => Death::Ceiling(Exceeded::Memory),
@@ -260,9 +237,9 @@ impl Sandbox for Service {
     fn remove(mut self: Box<Self>) -> BoxFuture<'static, Result<()>> {
         async move {
             // The pipe is closed by now, which ends a healthy worker without the manager's help.
-            if self.last_words.until_closed(Duration::from_millis(200)).await.is_none() {
+            if self.stderr.until_closed(Duration::from_millis(200)).await.is_none() {
                 self.unit.call("StopUnit", &(&self.unit.name, "replace")).await?;
-                self.last_words.until_closed(PATIENCE).await;
+                self.stderr.until_closed(PATIENCE).await;
             }
             Ok(())
         }
