@@ -22,10 +22,7 @@ fn main() {
     for source in WORKER_SOURCES.iter().chain(&["Cargo.toml"]) {
         println!("cargo::rerun-if-changed={}", root.join(source).display());
     }
-    // One shared library fewer to load at each start.
-    if variable("TARGET").ends_with("-linux-gnu") {
-        println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
-    }
+    shorten_loading(&root);
     let mut workers = String::new();
     for architecture in ["x86_64", "aarch64"] {
         let name = format!("OPENCHIA_WORKER_{}", architecture.to_uppercase());
@@ -47,6 +44,22 @@ fn main() {
     let mut policies = Sha256::new();
     files(&root.join("policies")).iter().for_each(|file| policies.update(fs::read(file).unwrap()));
     fs::write(out.join("policies.sha256"), policies.finalize()).unwrap();
+}
+
+/// Most of a short run is page faults, in loading libraries and in code that is spread over the executable.
+fn shorten_loading(root: &Path) {
+    if !variable("TARGET").ends_with("-linux-gnu") {
+        return;
+    }
+    println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
+    // Not every linker reads such a script, so one that the user has chosen gets none.
+    let flags = variable("CARGO_ENCODED_RUSTFLAGS");
+    let is_usual_linker = env::var_os("RUSTC_LINKER").is_none() && !flags.contains("link");
+    if variable("PROFILE") == "release" && is_usual_linker {
+        let script = root.join("control/hot-code.ld");
+        println!("cargo::rerun-if-changed={}", script.display());
+        println!("cargo::rustc-link-arg-bins=-T{}", script.display());
+    }
 }
 
 fn build_worker(root: &Path, out: &Path) -> PathBuf {

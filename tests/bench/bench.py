@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import features
+import layout
 import pods
 import wide
 from support import lab, provider
@@ -269,9 +270,10 @@ with tempfile.TemporaryDirectory(dir="/var/tmp", prefix="openchia-bench-") as na
     bench = Bench(Path(name))
     with serving(["nginx", "-e", "stderr", "-c", f"{name}/nginx.conf"], bench.port):
         beside_peers = [Bench.start, Bench.launchers, Bench.requests, Bench.download, Bench.model]
+        on_request = [pods.kubernetes, layout.layout]
         parts = {
             part.__name__: part
-            for part in [*beside_peers, Bench.verify, Bench.store, *features.PARTS, pods.kubernetes, wide.wide]
+            for part in [*beside_peers, Bench.verify, Bench.store, *features.PARTS, wide.wide, *on_request]
         }
-        for part in sys.argv[1:] or [name for name in parts if name != "kubernetes"]:
+        for part in sys.argv[1:] or [name for name, part in parts.items() if part not in on_request]:
             parts[part](bench)

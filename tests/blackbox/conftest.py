@@ -1,4 +1,3 @@
-import fcntl
 import os
 import shutil
 import tempfile
@@ -25,14 +24,11 @@ def commons():
 
 
 @pytest.fixture
-def make_chia(commons, request):
-    made, locks = [], []
+def make_chia(commons):
+    made = []
 
     def make(launcher="native"):
         launcher = lab.launcher(launcher, commons) if isinstance(launcher, str) else launcher
-        if launcher.namespace and not made:
-            locks.append(os.open(os.environ["LAB_KUBECONFIG"], os.O_RDONLY))
-            fcntl.flock(locks[0], fcntl.LOCK_EX if request.node.get_closest_marker("whole_node") else fcntl.LOCK_SH)
         made.append(Chia(commons / "openchia", Path(tempfile.mkdtemp(dir=commons)), launcher))
         made[-1].env["TEST_TOKEN"] = TOKEN
         return made[-1]
@@ -41,8 +37,6 @@ def make_chia(commons, request):
     for chia in made:
         chia.close()
         shutil.rmtree(chia.folder)
-    for lock in locks:
-        os.close(lock)
 
 
 @pytest.fixture
@@ -96,12 +90,11 @@ def browser():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "conformance: runs under every launcher")
-    config.addinivalue_line("markers", "whole_node: keeps the cluster so busy that other tests' pods must wait")
+    config.addinivalue_line("markers", "long: takes so long that it must not be started last")
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if "each" in item.fixturenames:
             item.add_marker("conformance")
-    # First, while no other test has a pod.
-    items.sort(key=lambda item: not item.get_closest_marker("whole_node"))
+    items.sort(key=lambda item: not item.get_closest_marker("long"))

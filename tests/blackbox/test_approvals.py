@@ -278,6 +278,7 @@ def test_the_operator_can_forbid_unreviewed_approvals(chia, api):
     assert "only approvals by a person" in chia("run", "package", "--approve", code=125).err
 
 
+@pytest.mark.long
 def test_a_pinned_runtime_is_checked_before_each_start(chia):
     library = chia.write("runtime/lib/module.py", "1")
     chia.config(runtimes=[chia.folder / "runtime"])

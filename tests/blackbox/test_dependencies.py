@@ -53,6 +53,7 @@ def go_offline(chia):
     chia.config(registries={"pypi": "https://localhost:1/simple", "npm": "https://localhost:1"})
 
 
+@pytest.mark.long
 def test_numpy_pandas_and_openai_from_the_real_index_and_then_offline(both):
     both.package(
         "import numpy, openai, pandas; print(pandas.Series(numpy.arange(4)).sum(), openai.OpenAI().base_url)",
@@ -395,8 +396,8 @@ def test_an_image_is_not_ignored_by_an_executor_that_takes_none(chia):
     assert "--image needs a container" in chia("exec", "--image", "any", "true", code=125).err
 
 
-@pytest.mark.parametrize("line", ["alpha;--pre", "alpha ; os_name == 'posix'\t--pre"])
-def test_a_marker_cannot_carry_an_option_to_pip(chia, registry, line):
+@pytest.mark.parametrize("line", ["alpha;--pre", "alpha ; os_name == 'posix'\t--pre", "alpha< --h)ash=1"])
+def test_a_requirement_cannot_carry_an_option_to_pip(chia, registry, line):
     python_package(chia, registry, line)
     assert "does not name a project" in chia("run", "package", code=125).err and not registry.seen
     python_package(chia, registry, "alpha ; os_name == 'posix'")

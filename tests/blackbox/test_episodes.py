@@ -400,6 +400,7 @@ def test_pauses_count_against_their_own_ceiling_and_not_the_runs_time(chia):
     for rounds in [1, 2]:
         wait_for(lambda: chia.json("pending") and chia("logs", run).out.count("\n") == rounds, "a pause")  # noqa: B023
         chia("wait", run, "--timeout", "1.2s", code=124)
+        assert "running (paused)" in chia("runs").out
         chia("next", run)
     chia("wait", run)
     assert "has ended" in chia("next", run, code=1).err and ends(chia) == [("root", 3, "bound_hit")]

@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 
+import pytest
 from support import lab
 
 
+@pytest.mark.long
 def test_each_way_to_install(chia):
     # Unoptimized, and one after another in one target folder, so that dependencies are not built again.
     env = os.environ | {
@@ -27,6 +29,8 @@ def test_each_way_to_install(chia):
     unpacked = chia.folder / tarball.name.removesuffix(".tar.gz")
     assert (unpacked / "man/openchia-run.1").exists() and (unpacked / "completions/openchia.zsh").exists()
     install.remove("--offline")
+    # Another checkout builds the worker again, and optimizing it would take a minute.
+    env |= {"CARGO_PROFILE_WORKER_OPT_LEVEL": "0", "CARGO_PROFILE_WORKER_LTO": "off"}
     shell(*install, "by-git", "--git", lab.ROOT.as_uri(), "openchia")
 
     shutil.copytree(unpacked / "examples/hello", chia.folder / "hello")

@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -267,11 +268,14 @@ def test_a_pod_that_is_never_scheduled(in_own_namespace):
         assert_nothing_is_left(chia)
 
 
-def test_a_full_quota_is_waited_for_with_its_reason(in_own_namespace):
-    chia = in_own_namespace(start_timeout="20s")
-    namespace = chia.launcher.namespace
+def only_one_pod(namespace):
     namespace("create", "quota", "few", "--hard=pods=1")
     wait_for(lambda: namespace("get", "quota/few", "-o", "jsonpath={.status.used.pods}"), "the quota")
+
+
+def test_a_full_quota_is_waited_for_with_its_reason(in_own_namespace):
+    chia = in_own_namespace(start_timeout="20s")
+    only_one_pod(namespace := chia.launcher.namespace)
     served = Served(chia, "--jobs", "2")
     holder = served.exec(command=["sleep", "600"], wait=0)["run"]
     wait_for(namespace.pods, "a pod")
@@ -285,6 +289,40 @@ def test_a_full_quota_is_waited_for_with_its_reason(in_own_namespace):
     served.process.terminate()
     assert "waiting: exceeded quota" in chia.finish(served.process, None).err
     assert_nothing_is_left(chia)
+
+
+def test_a_child_does_not_wait_for_the_place_that_its_parent_holds(in_own_namespace):
+    chia = in_own_namespace(start_timeout="12s")
+    only_one_pod(chia.launcher.namespace)
+    root = {
+        "local_id": "root",
+        "goal": "Call.",
+        "command": ["python3", "-c", "import openchia; openchia.call('child')"],
+    }
+    child = {"local_id": "child", "goal": "End.", "command": ["true"], "parent": "root"}
+    chia.write("package/openchia.yaml", json.dumps({"name": "tree", "episodes": [root, child]}))
+    chia("approve", "package", "--yes")
+    chia("run", "package", code=None)
+    assert "did not start within 12s: exceeded quota" in chia.evidence()["episodes"][1]["returned"]["ending"]["reason"]
+
+
+def test_installing_sets_aside_less_memory_than_it_may_use(pods):
+    asked = []
+    through(pods, lambda line, body: asked.extend([json.loads(body)] * ("/pods " in line and "POST" in line)) or body)
+    # The first step asks the image about its Python, which this one lacks.
+    pods("exec", "--with", "any", "--image", BUSYBOX, "true", code=125)
+    resources = asked[0]["spec"]["containers"][0]["resources"]
+    assert int(resources["requests"]["memory"]) == 2 << 30 < int(resources["limits"]["memory"])
+
+
+def test_the_next_command_removes_the_pod_of_a_killed_doctor(pods):
+    stall = threading.Event()
+    through(pods, lambda line, body: ("/exec" in line and stall.wait(60) and 500) or body)
+    doctor = pods.start("doctor")
+    wait_for(pods.containers, "its pod")
+    doctor.kill(), pods.finish(doctor, -9), stall.set()
+    pods("runs")
+    assert not pods.containers()
 
 
 def test_a_throttled_call_backs_off(pods):
@@ -353,29 +391,30 @@ def test_a_warm_pod_serves_any_files_once_and_is_never_left(pods, how):
     assert_nothing_is_left(pods)
 
 
-@pytest.mark.whole_node
-def test_a_batch_of_100_survives_deleted_pods_and_a_killed_host(pods, api):
-    namespace = pods.launcher.namespace
+def test_a_batch_survives_deleted_pods_and_a_killed_host(pods, api):
+    # `tests/stress/run pods` makes it 20 jobs and 100 tasks, which takes the whole node.
+    namespace, jobs = pods.launcher.namespace, int(os.environ.get("LAB_BATCH_JOBS", "4"))
+    tasks = [f"t{number}" for number in range(5 * jobs)]
     pods.config(egress=api.egress(), kubernetes={"cpu_request_percent": 1})
     script = f"curl -sf {api.url}/v1/$0 >/out/answer; sleep 3; echo $0"
     pods.package(command=["sh", "-ec", script], accepts_args=True, limits=SMALL, egress_allowlist=[api.rule()])
-    write_batch(pods, [{"id": f"t{number}", "package": "package", "args": [f"t{number}"]} for number in range(100)])
+    write_batch(pods, [{"id": task, "package": "package", "args": [task]} for task in tasks])
 
-    first = pods.start("batch", "batch.yaml", "--jobs", "20")
-    wait_for(lambda: len(api.seen) >= 10, "some tasks", 120)
-    assert 15 <= len(names := pods.containers()) <= 30
+    first = pods.start("batch", "batch.yaml", "--jobs", str(jobs))
+    wait_for(lambda: len(api.seen) >= jobs / 2, "some tasks", 120)
+    assert jobs * 0.75 <= len(names := pods.containers()) <= jobs * 1.5
     namespace("delete", "pod", "--wait=false", "--ignore-not-found", *names[::2])
-    wait_for(lambda: len(api.seen) >= 40, "more tasks", 120)
+    wait_for(lambda: len(api.seen) >= 2 * jobs, "more tasks", 120)
     first.kill()
     pods.finish(first, -9)
 
-    second = pods.start("--json", "batch", "batch.yaml", "--jobs", "20")
+    second = pods.start("--json", "batch", "batch.yaml", "--jobs", str(jobs))
     summary = json.loads(second.communicate(timeout=600)[0])
-    assert [task["status"] for task in summary["tasks"]] == ["succeeded"] * 100
+    assert [task["status"] for task in summary["tasks"]] == ["succeeded"] * len(tasks)
     statuses = Counter(run["status"] for run in pods.json("runs", "--all"))
-    assert statuses["succeeded"] == 100 and statuses["interrupted"] > 10 and len(statuses) == 2
+    assert statuses["succeeded"] == len(tasks) and statuses["interrupted"] > jobs / 2 and len(statuses) == 2
     assert pods.json("verify", "--batch", summary["batch"])["runs_verified"] == statuses.total()
-    assert {seen.path for seen in api.seen} == {f"/v1/t{number}" for number in range(100)}
+    assert {seen.path for seen in api.seen} == {f"/v1/{task}" for task in tasks}
     assert_nothing_is_left(pods)
 
 

@@ -75,3 +75,10 @@ def test_the_schemas_take_what_the_docs_and_examples_write_and_refuse_a_typo(chi
     assert checked > len(files)
     assert not manifest.is_valid({"name": "a", "command": ["a"], "limit": {}})
     assert not config.is_valid({"openchia": {"egress": {"allowed_host": []}}})
+
+
+def test_validate_looks_for_each_runtime(chia):
+    chia.config(runtimes=[chia.folder / "tools"])
+    assert "take it out of openchia.runtimes" in chia("config", "validate", code=1).err
+    chia.write("tools/bin/tool", "")
+    chia("config", "validate")

@@ -164,3 +164,29 @@ def test_an_unanswered_post_is_sent_again_only_when_asked(chia, api, model, body
     assert "--resend" in chia("resume", "last", code=1).err and len(api.seen) == 2
     chia("resume", "last", "--resend")
     assert [seen.path[-1] for seen in api.seen] == ["a", "b", "b", "c"] and len({seen.body for seen in api.seen}) == 1
+
+
+def test_a_replay_holds_only_so_much_of_the_bodies_that_it_compares(chia, api, model):
+    prepare(chia, api, model, "from http_client import *\nfetch(API + '/v1/a', 'POST', 'x')")
+    chia("run", "package")
+    # Each body lacks its last byte, so none can be let go of.
+    hoarder = """
+        import time
+        from http.client import *
+        held = []
+        for _ in range(60):
+            held.append(connection := HTTPConnection("a.example", timeout=1))
+            try:
+                connection.request("POST", "/", bytes((4 << 20) - 1), {"content-length": str(4 << 20)})
+            except TimeoutError:
+                break
+        print("sent", flush=True)
+        time.sleep(60)
+    """
+    chia.package(hoarder, folder="hoarder", approve=False)
+    process = chia.start("replay", "last", "--package", "hoarder")
+    assert process.stdout.readline() == b"sent\n"
+    time.sleep(1)
+    with open(f"/proc/{process.pid}/status") as status:
+        (held,) = (int(line.split()[1]) >> 10 for line in status if line.startswith("RssAnon"))
+    assert 120 < held < 180

@@ -137,6 +137,31 @@ def test_csv_holds_no_formula(chia, model):
     assert (row["group"], row["tokens"]) == ('\'=HYPERLINK("x", "y")', "120")
 
 
+@pytest.mark.parametrize("command", ["runs", "stats"])
+def test_csv_has_its_header_when_nothing_matches(chia, command):
+    empty = chia(command, "--csv").out
+    chia.sh("true")
+    assert empty.strip().split(",") == list(chia.json(command)[0]) and chia(command, "--csv").out.startswith(empty)
+
+
+def test_the_index_does_not_pass_over_a_journal_that_it_cannot_read(make_chia):
+    chia = make_chia("native-user")
+    chia.sh("true")
+    (journal,) = chia.home.glob("runs/*/journal.jsonl")
+    journal.chmod(0)
+    assert "Permission denied" in chia("runs", code=1).err
+    journal.chmod(0o600)
+    assert len(chia.json("runs")) == 1
+
+
+def test_a_body_that_is_shown_in_part_is_said_to_be(chia, api, model):
+    api.answer = lambda exchange: exchange.reply(body=bytes(int(exchange.path.split("/")[-1])))
+    prepare(chia, api, model, "from http_client import *\nfor more in 0, 1: fetch(f'{API}/v1/{(16 << 20) + more}')")
+    chia("run", "package")
+    assert chia("evidence", "--exchange", "1").err == ""
+    assert "only the first 16MiB" in chia("evidence", "--exchange", "2").err
+
+
 def age_snapshots(chia):
     for snapshot in (chia.home / "snapshots/1").iterdir():
         os.utime(snapshot, (1, 1))

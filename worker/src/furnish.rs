@@ -27,7 +27,7 @@ fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> io::Result<()> {
     with_parents(path.as_ref(), |path| fs::write(path, &content))
 }
 
-fn link(path: &str, target: impl AsRef<Path>) -> io::Result<()> {
+pub fn link(path: &str, target: impl AsRef<Path>) -> io::Result<()> {
     with_parents(Path::new(path), |path| symlink(&target, path))
 }
 
@@ -46,10 +46,6 @@ pub fn login() -> io::Result<()> {
     write("/etc/services", "ssh 22/tcp\ndomain 53/tcp\ndomain 53/udp\nhttp 80/tcp www\nhttps 443/tcp\n")?;
     write("/etc/protocols", "ip 0 IP\nicmp 1 ICMP\ntcp 6 TCP\nudp 17 UDP\n")?;
     fs::create_dir_all(layout::INPUTS)?;
-    // A runtime may have been mounted below it.
-    if !Path::new("/var/tmp").exists() {
-        link("/var/tmp", "/tmp")?;
-    }
     [
         ("/etc/localtime", "/usr/share/zoneinfo/UTC"),
         ("/etc/os-release", "/usr/lib/os-release"),
@@ -66,21 +62,20 @@ pub fn login() -> io::Result<()> {
     .try_for_each(|(path, target)| link(path, target))
 }
 
-/// Puts the run's CA where each runtime looks for its roots.
-pub fn trust(authority: &CertificateAuthority) -> io::Result<()> {
+/// What every sandbox gets, whoever built its view.
+pub fn essentials(authority: &CertificateAuthority) -> io::Result<()> {
     write(layout::CA_BUNDLE, authority.pem())?;
-    write(JAVA_TRUST_STORE, java_trust_store(authority.der()))
+    link("/etc/pki/tls/certs/ca-bundle.crt", layout::CA_BUNDLE)?;
+    write(JAVA_TRUST_STORE, java_trust_store(authority.der()))?;
+    fs::create_dir_all(layout::HOME)
 }
 
-/// What every sandbox gets, whoever built its view.
-pub fn essentials() -> io::Result<()> {
-    link("/etc/pki/tls/certs/ca-bundle.crt", layout::CA_BUNDLE)?;
+pub fn python_module() -> io::Result<()> {
     let module = Path::new(layout::PYTHON_MODULES).join("openchia");
     write(module.join("__init__.py"), include_str!("../sdk/openchia/__init__.py"))?;
     write(module.join("_episodes.py"), include_str!("../sdk/openchia/_episodes.py"))?;
     write(module.join("_http.py"), include_str!("../sdk/openchia/_http.py"))?;
-    write(module.join("py.typed"), "")?;
-    fs::create_dir_all(layout::HOME)
+    write(module.join("py.typed"), "")
 }
 
 /// An engine mounts only folders, so a single file is reached through a link.

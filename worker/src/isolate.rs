@@ -8,25 +8,25 @@ use std::{
     fmt::Display,
     fs,
     io::{self, PipeReader, Read, Write},
-    thread,
 };
 
 use nix::{
     errno::Errno,
     ifaddrs::getifaddrs,
     net::if_::InterfaceFlags,
-    sched::{CloneFlags, setns, unshare},
+    sched::{CloneFlags, unshare},
     sys::{
         prctl,
         signal::{SigSet, Signal, kill},
     },
-    unistd::{Gid, Pid, Uid, getegid, geteuid, gettid, setgroups, sethostname, setresgid, setresuid, setsid},
+    unistd::{Pid, getegid, geteuid, setgroups, sethostname, setsid},
 };
 
 use openchia_protocol::wire::{Exceeded, OUT_OF_MEMORY};
 
 use crate::{
     cgroup::Cgroup,
+    helper::Helper,
     step::{Refusal, Step},
     sys,
 };
@@ -41,8 +41,8 @@ pub const HOSTNAME: &str = "sandbox";
 pub struct Mapping(PipeReader);
 
 pub enum Isolation {
-    /// The worker made the namespaces, but for the network's, and builds its own view.
-    Own(Mapping),
+    /// The worker makes the namespaces, and builds its own view.
+    Own(Mapping, Helper),
     /// An engine did both.
     Engine,
     /// A cluster did both, and the worker has left the pod's network for one of its own.
@@ -55,7 +55,7 @@ impl Isolation {
     }
 }
 
-fn refused(cause: impl Into<io::Error>) -> Refusal {
+pub fn refused(cause: impl Into<io::Error>) -> Refusal {
     Refusal::Namespaces(cause.into().to_string())
 }
 
@@ -101,30 +101,7 @@ pub fn enter(cgroup: &Cgroup) -> Result<Isolation, Refusal> {
     }
     name_host()?;
     setsid().step("leave the host's session")?;
-    Ok(Isolation::Own(Mapping(mapped)))
-}
-
-/// Moves the worker to a network of its own. That takes as long as all its mounts, so a thread makes the network
-/// and runs `inside` there, while this one does what is `meanwhile`.
-pub fn enter_network<T: Send>(
-    inside: impl FnOnce() -> Result<T, Refusal> + Send,
-    meanwhile: impl FnOnce() -> Result<(), Refusal>,
-) -> Result<T, Refusal> {
-    let runtime = tokio::runtime::Handle::current();
-    let make = || {
-        let _runtime = runtime.enter();
-        let namespace = unshare(CloneFlags::CLONE_NEWNET).and_then(|()| sys::network_of(sys::loopback_up()?));
-        Ok((namespace.map_err(refused)?, inside()?, gettid()))
-    };
-    let (namespace, made, maker) = thread::scope(|scope| {
-        let making = thread::Builder::new().spawn_scoped(scope, make).step("start a thread")?;
-        meanwhile().and(making.join().expect("a panic aborts"))
-    })?;
-    // A joined thread counts against the ceiling of processes until the kernel has let go of it.
-    while kill(maker, None).is_ok() {
-        thread::yield_now();
-    }
-    setns(namespace, CloneFlags::CLONE_NEWNET).map(|()| made).map_err(refused)
+    Ok(Isolation::Own(Mapping(mapped), Helper::start()?))
 }
 
 fn map_user(init: Pid) -> io::Result<()> {
@@ -159,8 +136,7 @@ pub fn become_mapped_user(Mapping(mut keeper): Mapping) -> Result<(), Refusal> {
     if errno != [0] {
         return Err(refused(Errno::from_raw(errno[0].into())));
     }
-    let (uid, gid) = (Uid::from_raw(INSIDE_ID), Gid::from_raw(INSIDE_ID));
-    setresgid(gid, gid, gid).and_then(|()| setresuid(uid, uid, uid)).step("become the sandbox's user")?;
+    sys::become_user(INSIDE_ID).step("become the sandbox's user")?;
     // A change of user clears this, so it comes after.
     prctl::set_pdeathsig(Signal::SIGKILL).step("follow the keeper")
 }

@@ -5,6 +5,7 @@
 mod cgroup;
 mod confine;
 mod furnish;
+mod helper;
 mod isolate;
 mod net;
 mod outputs;
@@ -25,7 +26,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use openchia_protocol::wire::{Broken, Control, Event, Link, Side, VERSION, Violation};
 use tokio::net::unix::pipe;
 
-use crate::{cgroup::Cgroup, isolate::Isolation, step::Refusal};
+use crate::{cgroup::Cgroup, isolate::Isolation, net::CertificateAuthority, step::Refusal};
 
 fn main() -> ExitCode {
     sys::forget_inheritance();
@@ -68,10 +69,14 @@ fn work(isolation: Result<Isolation, Refusal>, cgroup: Cgroup) -> io::Result<()>
 async fn serve(isolation: Result<Isolation, Refusal>, cgroup: Cgroup) -> Result<(), Broken> {
     let mut link = connect()?;
     link.send(Control::Hello { version: VERSION });
+    link.flush().await?;
+    // Made while the host is still admitting the package.
+    let ready = isolation.and_then(|isolation| Ok((isolation, CertificateAuthority::new()?)));
     let Event::Control(Control::Prepare(plan)) = link.next().await? else {
         return Err(Violation::OutOfTurn("prepare").into());
     };
-    let last_word = match isolation.and_then(|isolation| prepare::prepare(&plan, isolation, cgroup)) {
+    let last_word = match ready.and_then(|(isolation, authority)| prepare::prepare(&plan, isolation, authority, cgroup))
+    {
         Ok(prepared) => supervise::supervise(&mut link, &plan, prepared).await?,
         Err(refusal) => Control::Refused(refusal),
     };

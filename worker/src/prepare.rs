@@ -32,33 +32,25 @@ pub struct Prepared {
     pub confinement: Confinement,
 }
 
-pub fn prepare(plan: &Plan, isolation: Isolation, cgroup: Cgroup) -> Result<Prepared, Refusal> {
+pub fn prepare(
+    plan: &Plan,
+    isolation: Isolation,
+    authority: CertificateAuthority,
+    cgroup: Cgroup,
+) -> Result<Prepared, Refusal> {
     umask(Mode::from_bits_truncate(0o022));
 
-    let (own_view, own_user) = (matches!(isolation, Isolation::Own(_)), isolation.has_own_user_namespace());
-    // Low ports need a capability, so this comes before the worker is confined.
-    let listen = || Network::bind(&plan.tls_ports, CertificateAuthority::new()?, own_view).step("listen on loopback");
-    let essentials = || furnish::essentials().step("write the Python module");
+    let (own_view, own_user) = (matches!(isolation, Isolation::Own(..)), isolation.has_own_user_namespace());
     let mut interfaces = None;
-    let network = match isolation {
-        Isolation::Own(mapping) => {
-            let sources = view::open_sources(plan)?;
-            isolate::become_mapped_user(mapping)?;
-            isolate::enter_network(listen, || {
-                view::build(plan, sources)?;
-                furnish::login().step("write /etc").and_then(|()| essentials())
-            })?
-        }
-        Isolation::Engine => {
-            furnish::link_file_inputs(plan).step("link the inputs")?;
-            essentials().and_then(|()| listen())?
-        }
-        Isolation::Pod => {
-            interfaces = Some(isolate::interfaces().step("list the network interfaces")?);
-            essentials().and_then(|()| listen())?
-        }
-    };
-    furnish::trust(&network.authority).step("write the CA")?;
+    match isolation {
+        Isolation::Own(mapping, helper) => view::build(plan, mapping, helper)?,
+        Isolation::Engine => furnish::link_file_inputs(plan).step("link the inputs")?,
+        Isolation::Pod => interfaces = Some(isolate::interfaces().step("list the network interfaces")?),
+    }
+    if !own_view {
+        furnish::python_module().step("write the Python module")?;
+    }
+    furnish::essentials(&authority).step("write the CA")?;
     if own_view {
         view::seal()?;
     }
@@ -76,6 +68,8 @@ pub fn prepare(plan: &Plan, isolation: Isolation, cgroup: Cgroup) -> Result<Prep
         }
     }
 
+    // Low ports need a capability that the next step drops.
+    let network = Network::bind(&plan.tls_ports, authority, own_view).step("listen on loopback")?;
     let preference = cgroup.memory_max.and_then(|_| FirstToDie::for_children());
     let confined = confine(plan, own_user)?;
     let held = Held::fork(plan, confined.ruleset)?;

@@ -41,6 +41,14 @@ pub fn fork(namespaces: CloneFlags) -> nix::Result<Option<Pid>> {
     Errno::result(pid).map(|pid| (pid != 0).then(|| Pid::from_raw(pid as i32)))
 }
 
+/// Changes the user and the group of this thread alone. libc's calls would stop to wait for the others.
+pub fn become_user(id: u32) -> nix::Result<()> {
+    [libc::SYS_setresgid, libc::SYS_setresuid].into_iter().try_for_each(|call| {
+        // SAFETY: neither call takes a pointer.
+        Errno::result(unsafe { libc::syscall(call, id, id, id) }).map(drop)
+    })
+}
+
 pub fn exit_now(code: i32) -> ! {
     // SAFETY: it takes no pointer, and a forked copy must not run the parent's exit handlers.
     unsafe { libc::_exit(code) }

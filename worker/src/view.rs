@@ -14,7 +14,9 @@ use nix::{
 use openchia_protocol::{layout, policy, wire::Plan};
 
 use crate::{
-    sampler,
+    furnish,
+    helper::Helper,
+    isolate, sampler,
     step::{Refusal, Step},
     sys,
 };
@@ -23,28 +25,40 @@ pub const POLICY: &str = include_str!("../../policies/filesystem.policy");
 
 const PLAIN: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 
-pub enum Source {
+enum Source {
     Mount(OwnedFd),
     Link(PathBuf),
 }
 
-/// Leaves the root writable, for furnishing. [`seal`] ends that.
-pub fn build(plan: &Plan, sources: Vec<(PathBuf, Source)>) -> Result<(), Refusal> {
-    // Any folder will do as a mount point: this mount is seen by nobody else.
-    filesystem("tmpfs", "/tmp", PLAIN, "mode=755,size=4m")?;
-    env::set_current_dir("/tmp").step("enter the new root")?;
+/// Leaves the root writable, for the CA. [`seal`] ends that.
+pub fn build(plan: &Plan, mapping: isolate::Mapping, helper: Helper) -> Result<(), Refusal> {
+    let sources = open_sources(plan)?;
+    isolate::become_mapped_user(mapping)?;
+    enter_empty_root()?;
+    helper.furnish();
+
     let files = plan.scratch_bytes / sampler::INODE_BYTES + 16;
     let options = format!("{},nr_inodes={files}", layout::scratch_options(plan.scratch_bytes));
     for folder in layout::SCRATCH {
-        filesystem("tmpfs", &folder[1..], PLAIN, &options)?;
+        filesystem("tmpfs", folder, PLAIN, &options)?;
     }
+    filesystem("devpts", "/dev/pts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, "ptmxmode=666,mode=620,max=256")?;
+    for (at, source) in sources {
+        place(&at, source).step(format_args!("mount {}", at.display()))?;
+    }
+    // A runtime may have been mounted below it.
+    if !Path::new("/var/tmp").exists() {
+        furnish::link("/var/tmp", "/tmp").step("link /var/tmp")?;
+    }
+    helper.finish()
+}
+
+fn enter_empty_root() -> Result<(), Refusal> {
+    // Any folder will do as a mount point: this mount is seen by nobody else.
+    filesystem("tmpfs", "/tmp", PLAIN, "mode=755,size=4m")?;
+    env::set_current_dir("/tmp").step("enter the new root")?;
     // The kernel mounts a new /proc only while the old one is still in sight.
     filesystem("proc", "proc", PLAIN | MsFlags::MS_NOEXEC, "")?;
-    filesystem("devpts", "dev/pts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, "ptmxmode=666,mode=620,max=256")?;
-    for (at, source) in sources {
-        place(&Path::new(".").join(at.strip_prefix("/").unwrap_or(&at)), source)
-            .step(format_args!("mount {}", at.display()))?;
-    }
     pivot_root(".", ".").and_then(|()| umount2(".", MntFlags::MNT_DETACH)).step("leave the host's root")?;
     env::set_current_dir("/").step("enter the new root")
 }
@@ -54,7 +68,7 @@ pub fn seal() -> Result<(), Refusal> {
     mount(None::<&str>, "/", None::<&str>, flags, None::<&str>).step("make the root read-only")
 }
 
-pub fn open_sources(plan: &Plan) -> Result<Vec<(PathBuf, Source)>, Refusal> {
+fn open_sources(plan: &Plan) -> Result<Vec<(PathBuf, Source)>, Refusal> {
     let copy = |path: &Path, devices| {
         sys::read_only_copy(path, devices).map(Source::Mount).step(format_args!("open {}", path.display()))
     };

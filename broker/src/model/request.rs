@@ -212,3 +212,19 @@ pub fn headers_for(api: Api, head: &RequestHead, route: &Route) -> (HeaderMap, V
     headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
     (headers, dropped)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_openai_and_azure_must_have_the_newer_cap_field() {
+        let required = |host: &str| {
+            let route = serde_json::json!({"api_mode": "chat_completions", "base_url": format!("https://{host}/v1"), "model": "m"});
+            required_cap_field(&serde_json::from_value(route).unwrap())
+        };
+        assert_eq!(required("api.openai.com"), Some(CapField::MaxCompletionTokens));
+        assert_eq!(required("own.openai.azure.com"), Some(CapField::MaxCompletionTokens));
+        assert_eq!(required("api.openai.com.example"), None);
+    }
+}

@@ -152,16 +152,14 @@ pub fn main() -> u8 {
         tokio::runtime::Builder::new_current_thread().enable_all().build().expect("the kernel gives an event queue");
     let outcome = runtime.block_on(async {
         let home = Home::locate();
-        let config = home.as_ref().map_err(Clone::clone).and_then(Config::load);
         // Before the arguments are parsed, which takes as long as the worker needs for its namespaces.
-        let supply = match (&home, &config, run::Launch::likely_executor()) {
-            (Ok(home), Ok(config), Some(choice)) if runs_a_program && command != "wait" => {
-                Supply::with_head_start(home, config, choice).await
-            }
-            _ => Supply::default(),
+        let loaded = match (&home, run::Launch::likely_executor().filter(|_| runs_a_program && command != "wait")) {
+            (Ok(home), Some(choice)) => Supply::with_head_start(home, choice).await,
+            (Ok(home), None) => Config::load(home).map(|config| (config, Supply::default())),
+            (Err(error), _) => Err(error.clone()),
         };
         match parse() {
-            Ok(cli) => dispatch(cli, home?, config, supply).await,
+            Ok(cli) => dispatch(cli, home?, loaded).await,
             Err(error) => {
                 let _ = error.print();
                 Ok(if error.use_stderr() { failure(2) } else { 0 })
@@ -192,16 +190,16 @@ fn parse() -> Result<Cli, clap::Error> {
     command.map_or_else(Cli::try_parse, |command| Ok(Cli { command, json: false }))
 }
 
-async fn dispatch(Cli { command, json }: Cli, home: Home, config: Result<Config>, supply: Supply) -> Exit {
-    let config = match &command {
+async fn dispatch(Cli { command, json }: Cli, home: Home, loaded: Result<(Config, Supply)>) -> Exit {
+    let (config, supply) = match &command {
         Command::Completions(arguments) => return arguments.print(),
         Command::Kubernetes(arguments) => return arguments.print(),
         Command::Man(arguments) => return arguments.print(),
         Command::Schema(arguments) => return arguments.print(),
         Command::Init(arguments) => return arguments.run(&home, json),
         // Without the config nothing may be signed, since it can name the key.
-        Command::Doctor(arguments) if config.is_err() => return arguments.run(&home, json).await,
-        _ => config?,
+        Command::Doctor(arguments) if loaded.is_err() => return arguments.run(&home, json).await,
+        _ => loaded?,
     };
     recovery::recover(&home, &config).await?;
     let shell = &Shell { home, config, json, supply };

@@ -89,6 +89,11 @@ pub struct Candidates {
 }
 
 impl Choice {
+    /// Leaves out what only the config and the package can say.
+    pub fn is_native_at_first(self) -> bool {
+        self == Self::Named(Executor::Native) || (self == Self::Auto && super::obstacle(Executor::Systemd).is_some())
+    }
+
     pub fn candidates(self, home: &Home, config: &Config, has_image: bool) -> Result<Candidates> {
         let mut candidates = Candidates { to_try: Vec::new(), passed_over: BTreeMap::new() };
         let obstacle = |executor: Executor| match executor {

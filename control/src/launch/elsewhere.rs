@@ -19,6 +19,10 @@ impl HeadStart {
     }
 }
 
+pub fn native_head_start(_: &crate::home::Home, _: Option<&std::path::Path>) -> Option<HeadStart> {
+    None
+}
+
 pub async fn head_start(_: &crate::home::Home, _: &crate::config::Config, _: Executor) -> Option<HeadStart> {
     None
 }

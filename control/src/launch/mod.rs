@@ -151,6 +151,11 @@ pub trait Sandbox: Send {
         "`openchia doctor` says how to allow them".into()
     }
 
+    /// Does the part of the inspection that need not wait for `ready`, while the worker prepares.
+    fn look_ahead(&mut self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
+
     /// Reads the facts from the kernel or the engine, and refuses if a protection is missing.
     fn inspect<'a>(&'a mut self, reported: &'a Confinement) -> BoxFuture<'a, Result<Inspection>>;
 

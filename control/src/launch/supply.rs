@@ -15,10 +15,18 @@ pub struct Supply {
 }
 
 impl Supply {
-    /// Empty if a container is the first to be tried. A failure shows when it is tried in earnest.
-    pub async fn with_head_start(home: &Home, config: &Config, choice: choice::Choice) -> Self {
-        let Ok(candidates) = choice.candidates(home, config, false) else { return Self::default() };
-        Self { head_start: Arc::new(kernel::head_start(home, config, candidates.to_try[0]).await.into()), pool: None }
+    /// Loads the config, and starts a worker if the first launcher to be tried is not a container.
+    /// A failure shows when that launcher is tried in earnest.
+    pub async fn with_head_start(home: &Home, choice: choice::Choice) -> Result<(Config, Self)> {
+        // Reading a config takes as long as loading a worker, and a native one needs nothing from most configs.
+        let early = choice.is_native_at_first().then(|| kernel::native_head_start(home, None)).flatten();
+        let config = Config::load(home)?;
+        let head_start = match (early, choice.candidates(home, &config, false)) {
+            (Some(early), _) if config.host.worker.is_none() => Some(early),
+            (_, Ok(candidates)) => kernel::head_start(home, &config, candidates.to_try[0]).await,
+            (_, Err(_)) => None,
+        };
+        Ok((config, Self { head_start: Arc::new(head_start.into()), pool: None }))
     }
 
     /// The id that the run must have for its worker, which is named already, to serve.

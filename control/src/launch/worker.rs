@@ -2,14 +2,13 @@
 
 use std::{
     fs::{self, File},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use openchia_protocol::Digest;
 
 use crate::{
     OnFile, Result,
-    config::Config,
     home::{Home, write_once},
 };
 
@@ -71,9 +70,10 @@ impl Worker {
         CARRIED.iter().any(|(_, carried, _)| *carried == digest)
     }
 
-    pub fn for_this_machine(home: &Home, config: &Config) -> Result<Self> {
-        match &config.host.worker {
-            Some(file) => Self::at(file.clone()),
+    /// The one that the config names, or else the one that is carried.
+    pub fn for_this_machine(home: &Home, named: Option<&Path>) -> Result<Self> {
+        match named {
+            Some(file) => Self::at(file.into()),
             None => Self::carried(home, std::env::consts::ARCH)?.ok_or_else(|| {
                 crate::Error::machine("this openchia was built without a worker")
                     .next("build it again without OPENCHIA_WORKER_*")

@@ -118,6 +118,7 @@ async fn shake_hands(started: &mut Started, order: &Order<'_>, plan: &Plan) -> R
     if !started.is_remote {
         hear_hello(started, &order.limits).await?;
     }
+    started.sandbox.look_ahead().await;
     let reported = match hear(started, READY_PATIENCE, &order.limits).await? {
         Control::Ready(reported) => reported,
         Control::Refused(refusal) => return Err(explain(refusal, &*started.sandbox, order).into()),

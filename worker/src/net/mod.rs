@@ -27,7 +27,7 @@ pub struct Network {
     resolver: std::net::UdpSocket,
     plain: Vec<TcpListener>,
     secure: Vec<TcpListener>,
-    pub authority: CertificateAuthority,
+    authority: CertificateAuthority,
 }
 
 fn listen(address: IpAddr, port: u16) -> io::Result<TcpListener> {

@@ -1,6 +1,12 @@
 //! Reads from the kernel what is true of the process that is about to become the program.
 
-use std::{fs, io::Read, path::Path};
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::Read,
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
 
 use openchia_protocol::{
     evidence::Source::Inspected,
@@ -20,9 +26,19 @@ pub fn read(pid: u32, name: &str) -> Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into())
 }
 
+fn namespace(process: impl std::fmt::Display, kind: &str) -> Option<PathBuf> {
+    fs::read_link(format!("/proc/{process}/ns/{kind}")).ok()
+}
+
+static OUR_NAMESPACES: LazyLock<BTreeMap<&str, Option<PathBuf>>> =
+    LazyLock::new(|| policy::words(FLOOR, "namespace").map(|kind| (kind, namespace("self", kind))).collect());
+
+pub fn note_own_namespaces() {
+    LazyLock::force(&OUR_NAMESPACES);
+}
+
 pub fn has_own_namespace(pid: u32, kind: &str) -> bool {
-    let link = |process: &str| fs::read_link(format!("/proc/{process}/ns/{kind}")).ok();
-    link(&pid.to_string()).is_some_and(|theirs| Some(theirs) != link("self"))
+    namespace(pid, kind).is_some_and(|theirs| Some(theirs) != OUR_NAMESPACES[kind])
 }
 
 /// The mount points that are writable.
@@ -44,8 +60,9 @@ fn held_process(mut pid: u32) -> Result<u32> {
     }
 }
 
-pub fn sandbox(keeper: u32, limits: &Limits) -> Result<Inspection> {
-    let (pid, mut found) = (held_process(keeper)?, Inspection::default());
+/// Adds to what has been `found` already.
+pub fn sandbox(keeper: u32, limits: &Limits, mut found: Inspection) -> Result<Inspection> {
+    let pid = held_process(keeper)?;
     let kinds: Vec<_> = policy::words(FLOOR, "namespace").collect();
     found.require(Inspected, "namespaces", kinds.join(" "), kinds.iter().all(|kind| has_own_namespace(pid, kind)))?;
     found.check_status(Inspected, &read(pid, "status")?, limits.cpus.get())?;

@@ -4,7 +4,7 @@ mod inspect;
 pub mod native;
 pub mod systemd;
 
-use std::{io, os::fd::OwnedFd, time::Duration};
+use std::{io, os::fd::OwnedFd, path::Path, time::Duration};
 
 use nix::fcntl::{FcntlArg, fcntl};
 use openchia_protocol::{
@@ -12,7 +12,7 @@ use openchia_protocol::{
     limits::SomeLimits,
     wire::{Link, Side},
 };
-use tokio::{io::AsyncReadExt, net::unix::pipe, task::JoinHandle};
+use tokio::{io::AsyncReadExt, net::unix::pipe};
 
 use super::{LastWords, Order, Sandbox, Started, worker::Worker};
 use crate::{
@@ -23,8 +23,7 @@ use crate::{
 
 /// A worker that is starting before it is known what it will run. Dropped, it exits.
 pub enum HeadStart {
-    /// Spawning blocks until the worker is loaded, so a thread does it.
-    Native(JoinHandle<Result<native::Spawned>>),
+    Native(Box<native::Spawned>),
     /// A failure is kept, since a manager that does not answer would take as long again.
     Systemd(Result<Box<systemd::Ordered>>),
 }
@@ -35,12 +34,13 @@ impl HeadStart {
     }
 }
 
+pub fn native_head_start(home: &Home, named_worker: Option<&Path>) -> Option<HeadStart> {
+    native::spawn(home, named_worker).ok().map(Box::new).map(HeadStart::Native)
+}
+
 pub async fn head_start(home: &Home, config: &Config, executor: Executor) -> Option<HeadStart> {
     match executor {
-        Executor::Native => {
-            let (home, config) = (home.clone(), config.clone());
-            Some(HeadStart::Native(tokio::task::spawn_blocking(move || native::spawn(&home, &config))))
-        }
+        Executor::Native => native_head_start(home, config.host.worker.as_deref()),
         Executor::Systemd => {
             let limits = SomeLimits::default().settle(&config.host.limits);
             Some(HeadStart::Systemd(

@@ -1,6 +1,6 @@
 //! The worker as a plain child process, so that a bare machine needs no set-up.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use nix::{
@@ -19,7 +19,6 @@ use tokio::{
 use super::{Stderr, WorkerEnds, inspect};
 use crate::{
     Error, Result,
-    config::Config,
     home::Home,
     launch::{Death, Inspection, Order, Sandbox, Started, worker::Worker},
 };
@@ -42,8 +41,8 @@ pub struct Spawned {
     stderr: Stderr,
 }
 
-pub fn spawn(home: &Home, config: &Config) -> Result<Spawned> {
-    let worker = Worker::for_this_machine(home, config)?;
+pub fn spawn(home: &Home, named_worker: Option<&Path>) -> Result<Spawned> {
+    let worker = Worker::for_this_machine(home, named_worker)?;
     let (link, stderr, WorkerEnds(input, output, errors)) = super::pipes()?;
     let mut command = Command::new(&worker.file);
     // In a group of its own, Ctrl-C reaches only the host, which then ends the run in order.
@@ -56,18 +55,24 @@ pub fn spawn(home: &Home, config: &Config) -> Result<Spawned> {
 }
 
 pub async fn start(order: &Order<'_>) -> Result<Started> {
-    let ahead = match order.supply.take_head_start() {
-        Some(super::HeadStart::Native(spawning)) => spawning.await.expect("spawning does not panic").ok(),
-        _ => None,
+    let Spawned { worker, link, keeper, stderr } = match order.supply.take_head_start() {
+        Some(super::HeadStart::Native(spawned)) => *spawned,
+        _ => spawn(order.home, order.config.host.worker.as_deref())?,
     };
-    let Spawned { worker, link, keeper, stderr } = ahead.map_or_else(|| spawn(order.home, order.config), Ok)?;
     super::started(order, &worker, link, Box::new(Native { keeper, stderr, limits: order.limits }))
 }
 
 impl Sandbox for Native {
+    fn look_ahead(&mut self) -> BoxFuture<'_, ()> {
+        async { inspect::note_own_namespaces() }.boxed()
+    }
+
     fn inspect<'a>(&'a mut self, _: &'a Confinement) -> BoxFuture<'a, Result<Inspection>> {
-        async { inspect::sandbox(self.keeper.id().ok_or_else(|| Error::machine("the worker is gone"))?, &self.limits) }
-            .boxed()
+        async {
+            let keeper = self.keeper.id().ok_or_else(|| Error::machine("the worker is gone"))?;
+            inspect::sandbox(keeper, &self.limits, Inspection::default())
+        }
+        .boxed()
     }
 
     fn cause_of_death(&mut self) -> BoxFuture<'_, Death> {

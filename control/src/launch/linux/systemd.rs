@@ -13,6 +13,8 @@ use openchia_protocol::{
     limits::{Ceiling, Limits},
     wire::{Confinement, Exceeded, Link, OUT_OF_MEMORY},
 };
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use tokio::net::unix::pipe;
 use zbus::{Connection, Fd, OwnedVariant, Variant};
 
 use super::{HeadStart, Stderr, WorkerEnds, inspect};
@@ -25,6 +27,7 @@ use crate::{
 
 const SYSTEMD: &str = "org.freedesktop.systemd1";
 const PATIENCE: Duration = Duration::from_secs(10);
+const PROMPT_EXIT: Duration = Duration::from_millis(200);
 /// The unit's own timer runs from its start, so one that has waited longer is not used.
 const HEAD_START_KEEPS: Duration = Duration::from_secs(30);
 
@@ -36,6 +39,10 @@ struct Unit {
 struct Service {
     unit: Unit,
     keeper: Option<u32>,
+    /// What the manager really applied. A failure waits for the inspection, so that it hides no better cause.
+    applied: Option<Result<Inspection>>,
+    /// The keeper's pidfd, which is readable once it has exited, and so nothing of the sandbox is left.
+    exit: Option<pipe::Receiver>,
     stderr: Stderr,
     limits: Limits,
 }
@@ -82,11 +89,12 @@ pub struct Ordered {
 
 impl Ordered {
     pub async fn place(home: &Home, config: &Config, name: &str, limits: Limits, time: Duration) -> Result<Self> {
-        let (worker, (link, stderr, ends)) = (Worker::for_this_machine(home, config)?, super::pipes()?);
+        let (worker, (link, stderr, ends)) =
+            (Worker::for_this_machine(home, config.host.worker.as_deref())?, super::pipes()?);
         let unit = start_unit(name, &worker.file.display().to_string(), ends, limits, time).await?;
         // Asked now, when it costs nothing. It is zero if the manager has not got that far.
         let keeper = unit.property("MainPID").await.ok().filter(|pid| *pid != 0);
-        let service = Service { unit, keeper, stderr, limits };
+        let service = Service { unit, keeper, applied: None, exit: None, stderr, limits };
         Ok(Self { name: name.into(), time, placed: Instant::now(), worker, link, service })
     }
 
@@ -175,7 +183,15 @@ impl Unit {
 
 impl Service {
     /// A manager accepts every property, and may apply none of them.
-    fn read_back(&self, keeper: u32, found: &mut Inspection) -> Result<()> {
+    async fn read_back(&mut self) -> Result<Inspection> {
+        let keeper = match self.keeper {
+            Some(known) => known,
+            None => *self.keeper.insert(self.unit.property("MainPID").await?),
+        };
+        let process = Pid::from_raw(keeper as i32).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        self.exit = process.and_then(|process| pipe::Receiver::from_owned_fd_unchecked(process).ok());
+
+        let mut found = Inspection::default();
         let applied = |holds| if holds { "applied" } else { "not applied; the worker's own stands" };
         found.note(Inspected, "systemd_unit", &self.unit.name);
         found.note(Inspected, "systemd_private_network", applied(inspect::has_own_namespace(keeper, "net")));
@@ -199,20 +215,19 @@ impl Service {
         for name in ["memory.max", "memory.swap.max", "pids.max", "cpu.max"] {
             found.note(Inspected, &format!("cgroup_{name}"), setting(name).unwrap_or_else(|| "not delegated".into()));
         }
-        Ok(())
+        Ok(found)
     }
 }
 
 impl Sandbox for Service {
+    fn look_ahead(&mut self) -> BoxFuture<'_, ()> {
+        async { self.applied = Some(self.read_back().await) }.boxed()
+    }
+
     fn inspect<'a>(&'a mut self, _: &'a Confinement) -> BoxFuture<'a, Result<Inspection>> {
         async {
-            let keeper = match self.keeper {
-                Some(known) => known,
-                None => self.unit.property("MainPID").await?,
-            };
-            let mut found = inspect::sandbox(keeper, &self.limits)?;
-            self.read_back(keeper, &mut found)?;
-            Ok(found)
+            let found = self.applied.take().expect("it has looked ahead")?;
+            inspect::sandbox(self.keeper.expect("it was read back"), &self.limits, found)
         }
         .boxed()
     }
@@ -237,7 +252,12 @@ impl Sandbox for Service {
     fn remove(mut self: Box<Self>) -> BoxFuture<'static, Result<()>> {
         async move {
             // The pipe is closed by now, which ends a healthy worker without the manager's help.
-            if self.stderr.until_closed(Duration::from_millis(200)).await.is_none() {
+            // The manager holds stderr for a while longer than the keeper does.
+            let has_ended = match &self.exit {
+                Some(exit) => tokio::time::timeout(PROMPT_EXIT, exit.readable()).await.is_ok(),
+                None => self.stderr.until_closed(PROMPT_EXIT).await.is_some(),
+            };
+            if !has_ended {
                 self.unit.call("StopUnit", &(&self.unit.name, "replace")).await?;
                 self.stderr.until_closed(PATIENCE).await;
             }
