@@ -8,7 +8,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -308,19 +307,17 @@ def test_a_child_does_not_wait_for_the_place_that_its_parent_holds(in_own_namesp
 
 def test_installing_sets_aside_less_memory_than_it_may_use(pods):
     asked = []
-    through(pods, lambda line, body: asked.extend([json.loads(body)] * ("/pods " in line and "POST" in line)) or body)
+    through(pods, lambda line, body: asked.extend([body] * ("/pods " in line)) or body)
     # The first step asks the image about its Python, which this one lacks.
     pods("exec", "--with", "any", "--image", BUSYBOX, "true", code=125)
-    resources = asked[0]["spec"]["containers"][0]["resources"]
+    resources = json.loads(asked[0])["spec"]["containers"][0]["resources"]
     assert int(resources["requests"]["memory"]) == 2 << 30 < int(resources["limits"]["memory"])
 
 
 def test_the_next_command_removes_the_pod_of_a_killed_doctor(pods):
-    stall = threading.Event()
-    through(pods, lambda line, body: ("/exec" in line and stall.wait(60) and 500) or body)
-    doctor = pods.start("doctor")
-    wait_for(pods.containers, "its pod")
-    doctor.kill(), pods.finish(doctor, -9), stall.set()
+    through(pods, lambda line, body: doctor.kill() or 500 if "watch=true" in line else body)
+    pods.finish(doctor := pods.start("doctor"), -9)
+    assert pods.containers()
     pods("runs")
     assert not pods.containers()
 

@@ -155,7 +155,7 @@ def test_the_index_does_not_pass_over_a_journal_that_it_cannot_read(make_chia):
 
 
 def test_a_body_that_is_shown_in_part_is_said_to_be(chia, api, model):
-    api.answer = lambda exchange: exchange.reply(body=bytes(int(exchange.path.split("/")[-1])))
+    api.answer = lambda exchange: exchange.reply(bytes(int(exchange.path.split("/")[-1])))
     prepare(chia, api, model, "from http_client import *\nfor more in 0, 1: fetch(f'{API}/v1/{(16 << 20) + more}')")
     chia("run", "package")
     assert chia("evidence", "--exchange", "1").err == ""
