@@ -308,9 +308,9 @@ def test_a_child_does_not_wait_for_the_place_that_its_parent_holds(in_own_namesp
 def test_installing_sets_aside_less_memory_than_it_may_use(pods):
     asked = []
     through(pods, lambda line, body: asked.extend([body] * ("/pods " in line)) or body)
-    # The first step asks the image about its Python, which this one lacks.
+    # The last pod is the step that asks the image about its Python, which this one lacks.
     pods("exec", "--with", "any", "--image", BUSYBOX, "true", code=125)
-    resources = json.loads(asked[0])["spec"]["containers"][0]["resources"]
+    resources = json.loads(asked[-1])["spec"]["containers"][0]["resources"]
     assert int(resources["requests"]["memory"]) == 2 << 30 < int(resources["limits"]["memory"])
 
 
