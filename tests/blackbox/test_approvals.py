@@ -282,7 +282,9 @@ def test_the_operator_can_forbid_unreviewed_approvals(chia, api):
 def test_a_pinned_runtime_is_checked_before_each_start(chia):
     library = chia.write("runtime/lib/module.py", "1")
     chia.config(runtimes=[chia.folder / "runtime"])
-    chia.package("print('ran')", pin_runtime=True)
+    chia.package("print('ran')", pin_runtime=True, approve=False)
+    # The first approval reads all of this machine's /usr.
+    assert chia.start("approve", "package", "--yes").wait(900) == 0
     assert chia("run", "package").out == "ran\n"
     library.write_text("2")
     assert "not the one that was approved" in chia("run", "package", code=125).err

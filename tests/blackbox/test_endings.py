@@ -127,6 +127,25 @@ def test_stop_asks_waits_and_kills(each):
     assert ended(each) == ("cancelled", 130, None) and not each.json("stop", "last")["stopped"]
 
 
+@pytest.mark.long
+def test_stop_kills_a_frozen_host_but_not_a_process_that_may_have_taken_its_id(make_chia):
+    plain, recovering = make_chia(), make_chia()
+    frozen, spared = start_family(plain), start_family(recovering)
+    # What a command leaves in the marker while it holds the lock of a run whose owner has died.
+    with next((recovering.home / "live").iterdir()).open("a") as notes:
+        notes.write('"recovering"\n')
+    for process in [frozen, spared]:
+        process.send_signal(signal.SIGSTOP)
+    waiting = recovering.start("stop", "last")
+    assert plain.json("stop", "last")["status"] == "interrupted"
+    plain.finish(frozen, -9)
+    time.sleep(2)
+    assert spared.poll() is None and waiting.poll() is None
+    spared.send_signal(signal.SIGCONT)
+    assert "cancelled" in recovering.finish(waiting).out
+    assert ended(plain) == ("interrupted", 125, None)
+
+
 def test_a_closed_stdout_cancels(each):
     process = each.start("exec", "--", "yes", marker(each))
     process.stdout.read(10)

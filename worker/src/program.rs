@@ -6,7 +6,7 @@ use std::{
     ffi::OsString,
     fs,
     io::{self, PipeReader, PipeWriter, Read, Write},
-    os::unix::{net::UnixStream, process::CommandExt},
+    os::unix::{fs::MetadataExt, net::UnixStream, process::CommandExt},
     path::Path,
     process::Command,
 };
@@ -136,8 +136,8 @@ fn environment(plan: &Plan) -> BTreeMap<String, OsString> {
 fn java_has_own_roots(plan: &Plan) -> bool {
     let path = plan.env.iter().rfind(|(name, _)| name == "PATH").map(|(_, path)| path.as_os_str()).unwrap_or_default();
     let java = env::split_paths(path).map(|folder| folder.join("java")).find(|java| java.exists());
+    let identity = |file: &Path| fs::metadata(file).ok().map(|found| (found.dev(), found.ino()));
     java.and_then(|java| fs::canonicalize(java).ok()).is_some_and(|java| {
-        let store = fs::canonicalize(java.with_file_name("../lib/security/cacerts"));
-        store.ok().as_deref() != Some(Path::new(furnish::JAVA_TRUST_STORE))
+        identity(&java.with_file_name("../lib/security/cacerts")) != identity(furnish::JAVA_TRUST_STORE.as_ref())
     })
 }

@@ -30,6 +30,7 @@ use crate::{
     launch::Supply,
     store::{
         StoredRun,
+        journal::Journal,
         ledger::Ledger,
         live::{Marker, Note},
     },
@@ -68,14 +69,22 @@ pub async fn run(
 
     // The sandboxes are torn down while the evidence goes to disk.
     let Stage { journal, marker, ledger, .. } = &*stage;
-    let sealed = stage.begin().and_then(|()| {
-        let ended = journal.record(None, Event::Ended(ending.clone())).on("write to", &run.folder);
-        ended
-            .and_then(|()| journal.seal(ledger))
-            .map_err(|error| error.next("the next openchia command seals this run, once there is room"))
-    });
+    let sealed = match stage.begin() {
+        Ok(()) => seal(journal, ledger, &ending)
+            .await
+            .map_err(|error| error.next("the next openchia command seals this run, once there is room")),
+        Err(error) => Err(error),
+    };
     let is_removed = stage.is_removed().await;
     let summary = sealed?;
     if is_removed { marker.remove() } else { marker.note(&Note::Sealed) }?;
     Ok(Sealed { run, ending, summary, refusal })
+}
+
+async fn seal(journal: &Journal, ledger: &Ledger, ending: &Ending) -> Result<Summary> {
+    let folder = &journal.run.folder;
+    journal.record(None, Event::Ended(ending.clone())).on("write to", folder)?;
+    // The journal goes to disk on another thread while it is signed.
+    let (synced, sealed) = tokio::join!(biased; journal.sync(), async { journal.seal(ledger) });
+    synced.on("sync", folder).and(sealed)
 }

@@ -92,9 +92,7 @@ impl Ordered {
         let (worker, (link, stderr, ends)) =
             (Worker::for_this_machine(home, config.host.worker.as_deref())?, super::pipes()?);
         let unit = start_unit(name, &worker.file.display().to_string(), ends, limits, time).await?;
-        // Asked now, when it costs nothing. It is zero if the manager has not got that far.
-        let keeper = unit.property("MainPID").await.ok().filter(|pid| *pid != 0);
-        let service = Service { unit, keeper, applied: None, exit: None, stderr, limits };
+        let service = Service { unit, keeper: None, applied: None, exit: None, stderr, limits };
         Ok(Self { name: name.into(), time, placed: Instant::now(), worker, link, service })
     }
 
@@ -105,7 +103,7 @@ impl Ordered {
 
 pub async fn start(order: &Order<'_>) -> Result<Started> {
     let place = async |name: &str| Ordered::place(order.home, order.config, name, order.limits, order.time).await;
-    let Ordered { worker, link, service, .. } = match order.supply.take_head_start() {
+    let Ordered { worker, link, mut service, .. } = match order.supply.take_head_start() {
         Some(HeadStart::Systemd(Err(error))) => return Err(error),
         Some(HeadStart::Systemd(Ok(ordered))) if ordered.fits(order) => *ordered,
         // It may have the same name, and takes a moment to go.
@@ -115,6 +113,8 @@ pub async fn start(order: &Order<'_>) -> Result<Started> {
         }
         None => place(order.name).await?,
     };
+    // The manager answers once it has started the unit, so admission comes first. It is zero if that is still queued.
+    service.keeper = service.unit.property("MainPID").await.ok().filter(|pid| *pid != 0);
     super::started(order, &worker, link, Box::new(service))
 }
 
